@@ -1,0 +1,53 @@
+"""Checks of scalar arguments. Each returns its argument as a plain Python value."""
+
+import difflib
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else count(name, value, least)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, ends: str = "[)") -> float:
+    """A finite number between `low` and `high`, whose brackets are `ends`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    value = float(value)
+    on_an_open_end = (value == low and ends[0] == "(") or (value == high and ends[1] == ")")
+    if not math.isfinite(value) or not low <= value <= high or on_an_open_end:
+        raise ValueError(
+            f"{name} must be a finite number in {ends[0]}{low:g}, {high:g}{ends[1]}, not {value}"
+        )
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(kind: str, value: Any, names: Collection[str]) -> str:
+    if isinstance(value, str) and value in names:
+        return value
+    guesses = difflib.get_close_matches(str(value).lower(), names, n=1)
+    hint = f" (did you mean {guesses[0]!r}?)" if guesses else ""
+    raise ValueError(f"unknown {kind} {value!r}{hint}; choose from {', '.join(map(repr, names))}")
+
+
+def settle(description: Any, **fields: Any) -> None:
+    """Stores checked fields in a frozen dataclass."""
+    vars(description).update(fields)

@@ -1,0 +1,66 @@
+"""What a backend is given, and what it must do. Everything that reaches one has been checked."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fastnn_kernels.plan.layout import Layout
+from fastnn_kernels.plan.stages import Objective, Rule
+
+
+class Scaling(NamedTuple):
+    """Maps a column to (x − offset) × factor, in float64."""
+
+    offset: np.ndarray
+    factor: np.ndarray
+
+
+class Dataset(NamedTuple):
+    """The user's own arrays, and which of their rows to use."""
+
+    features: np.ndarray  # (rows, inputs), of any real dtype and strides
+    targets: np.ndarray | None = None  # (rows, outputs) likewise, or (rows,) int32 labels
+    weights: np.ndarray | None = None  # (rows,), of the network's dtype
+    subset: np.ndarray | None = None  # int64 row numbers; None for all
+    feature_scaling: Scaling | None = None
+    target_scaling: Scaling | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.features if self.subset is None else self.subset)
+
+    @property
+    def labelled(self) -> bool:
+        return self.targets is not None and self.targets.ndim == 1
+
+
+class Pass(NamedTuple):
+    """One pass of training over a dataset. The last of the batches takes all the rows that remain."""
+
+    objective: Objective
+    rule: Rule
+    moments: np.ndarray  # (the rule's moments, layout.size)
+    batches: int
+    batch_rows: int
+    rates: np.ndarray  # float64: one for each batch, or one for all
+    first_step: int
+    noise_key: int
+    shuffle_key: int | None
+
+
+class Backend(Protocol):
+    """Works on a network's parameters in place. `infer` may be called from many threads at once."""
+
+    def __init__(self, layout: Layout, parameters: np.ndarray) -> None: ...
+
+    def train(self, data: Dataset, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+        """Returns the mean of the rows' losses, penalty included. Reports the fraction done as it goes."""
+
+    def infer(
+        self, data: Dataset, depth: int | None, objective: Objective | None, threads: int | None
+    ) -> tuple[np.ndarray, float]:
+        """The outputs of the first `depth` stages, unscaled by `data.target_scaling`, and the mean loss.
+
+        Without a `depth` the outputs have no columns, and without an `objective` the loss is 0.
+        """

@@ -1,0 +1,157 @@
+"""Forward, backward and update, on a whole batch at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from fastnn_kernels.plan.layout import Layout
+from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage
+
+from ..protocol import Dataset, Pass, Scaling
+from . import randomness
+from .functions import ACTIVATIONS, LOSSES, Array, descent
+
+INFERENCE_ROWS = 4096
+
+# From the loss's derivative by a stage's output, to those by its input and by its learned arrays.
+Backward = Callable[[Array], tuple[Array, list[Array]]]
+
+
+class Draw(NamedTuple):
+    """Which noise a training step uses."""
+
+    key: int
+    step: int
+
+
+def forward(stage: Stage, arrays: list[Array], x: Array, draw: Draw | None) -> tuple[Array, Backward]:
+    """A stage's output, and its way back. Without a `draw` this is inference."""
+    match stage:
+        case Affine():
+            weights, *bias = arrays
+            return x @ weights + sum(bias), lambda d: (d @ weights.T, [x.T @ d, d.sum(0)][: len(arrays)])
+        case Elementwise():
+            noisy = draw is not None and stage.formula in ("dropout", "randomized_relu")
+            noise = randomness.noise(*draw, stage.layer, x.shape).astype(x.dtype) if draw and noisy else None
+            value, derivative = ACTIVATIONS[stage.formula](x, noise, *stage.settings)
+            return value.astype(x.dtype, copy=False), lambda d: (
+                (d * derivative).astype(x.dtype, copy=False),
+                [],
+            )
+        case Softmax():
+            p = softmax(x, axis=1)
+            return p, lambda d: (p * (d - (d * p).sum(1, keepdims=True)), [])
+        case Normalization():
+            return _normalize(stage, arrays, x, training=draw is not None)
+
+
+def _normalize(stage: Normalization, arrays: list[Array], x: Array, training: bool) -> tuple[Array, Backward]:
+    gain, shift, running_mean, running_variance, mass = arrays
+    mean, variance = (x.mean(0), x.var(0)) if training else (running_mean, running_variance)
+    deviation = np.sqrt(variance + stage.epsilon)
+    standard = (x - mean) / deviation
+    if training:
+        kept, added = stage.momentum * mass, 1 - stage.momentum
+        mass[...] = kept + added
+        running_mean[...] = (kept * running_mean + added * mean) / mass
+        running_variance[...] = (kept * running_variance + added * variance) / mass
+
+    def backward(d: Array) -> tuple[Array, list[Array]]:
+        by_input = gain / deviation * (d - d.mean(0) - standard * (d * standard).mean(0))
+        return by_input, [(d * standard).sum(0), d.sum(0)]
+
+    return gain * standard + shift, backward
+
+
+class Engine:
+    def __init__(self, layout: Layout, parameters: Array) -> None:
+        self._layout, self._arrays = layout, layout.views(parameters)
+
+    def train(self, data: Dataset, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+        order = _rows(data)
+        if plan.shuffle_key is not None:
+            order = order[randomness.permutation(len(order), plan.shuffle_key)]
+        moments = [self._layout.views(moment) for moment in plan.moments]
+        total = 0.0
+        for batch, rows in enumerate(np.split(order, np.arange(1, plan.batches) * plan.batch_rows)):
+            step, rate = plan.first_step + batch, float(plan.rates[batch % len(plan.rates)])
+            with np.errstate(all="ignore"):
+                loss, gradients = self.loss_and_gradients(
+                    data, rows, plan.objective, Draw(plan.noise_key, step)
+                )
+                for index, stage in enumerate(self._layout.stages):
+                    stage_rate = 0.0 if isinstance(stage, Affine) and not stage.trainable else rate
+                    for part, gradient in enumerate(gradients[index]):
+                        array = self._arrays[index][part]
+                        if isinstance(stage, Affine) and part == 0:
+                            array *= 1 - stage_rate * plan.rule.weight_decay
+                        array -= descent(
+                            plan.rule, stage_rate, step + 1, gradient, [m[index][part] for m in moments]
+                        )
+            total += loss * len(rows)
+            report((batch + 1) / plan.batches)
+        return total / len(order)
+
+    def loss_and_gradients(
+        self, data: Dataset, rows: Array, objective: Objective, draw: Draw
+    ) -> tuple[float, list[list[Array]]]:
+        stages = self._layout.stages
+        x, backwards = self._forward(data, rows, len(stages) - objective.from_logits, draw)
+        loss, delta = self._loss(data, rows, x, objective)
+        gradients: list[list[Array]] = [[] for _ in stages]
+        for index, backward in reversed(list(enumerate(backwards))):
+            delta, gradients[index] = backward(delta)
+            stage = stages[index]
+            if isinstance(stage, Affine) and (stage.l1 or stage.l2):
+                weights = self._arrays[index][0]
+                loss += float(stage.l1 * abs(weights).sum() + stage.l2 * (weights**2).sum())
+                gradients[index][0] += stage.l1 * np.sign(weights) + 2 * stage.l2 * weights
+        return loss, gradients
+
+    def infer(
+        self, data: Dataset, depth: int | None, objective: Objective | None, threads: int | None
+    ) -> tuple[Array, float]:
+        outputs = np.empty((data.rows, 0 if depth is None else self._layout.width(depth)), self._layout.dtype)
+        order, total = _rows(data), 0.0
+        for start in range(0, len(order), INFERENCE_ROWS):
+            rows = order[start : start + INFERENCE_ROWS]
+            with np.errstate(all="ignore"):
+                if objective:
+                    x, _ = self._forward(data, rows, len(self._layout.stages) - objective.from_logits, None)
+                    total += self._loss(data, rows, x, objective)[0] * len(rows)
+                if depth is not None:
+                    x, _ = self._forward(data, rows, depth, None)
+                    scaling = data.target_scaling
+                    outputs[start : start + len(rows)] = x / scaling.factor + scaling.offset if scaling else x
+        return outputs, total / len(order)
+
+    def _forward(
+        self, data: Dataset, rows: Array, depth: int, draw: Draw | None
+    ) -> tuple[Array, list[Backward]]:
+        x, backwards = self._scaled(data.features[rows], data.feature_scaling), []
+        for stage, arrays in zip(self._layout.stages[:depth], self._arrays, strict=False):
+            x, backward = forward(stage, arrays, x, draw)
+            backwards.append(backward)
+        return x, backwards
+
+    def _loss(self, data: Dataset, rows: Array, x: Array, objective: Objective) -> tuple[float, Array]:
+        assert data.targets is not None
+        targets = data.targets[rows, None] == np.arange(x.shape[1]) if data.labelled else data.targets[rows]
+        losses, slopes = LOSSES[objective.formula](
+            x, self._scaled(targets, data.target_scaling), *objective.settings
+        )
+        weights = (
+            (1 if data.weights is None else data.weights[rows, None]) * objective.output_weight / len(rows)
+        )
+        return float((weights * losses).sum()), (weights * slopes).astype(x.dtype, copy=False)
+
+    def _scaled(self, values: Array, scaling: Scaling | None) -> Array:
+        return ((values - scaling.offset) * scaling.factor if scaling else values).astype(
+            self._layout.dtype, copy=False
+        )
+
+
+def _rows(data: Dataset) -> Array:
+    return np.arange(data.rows) if data.subset is None else data.subset

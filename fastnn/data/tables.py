@@ -1,0 +1,156 @@
+"""From whatever the user has to an array of finite real numbers, or an error that names the cause."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+BLOCK_BYTES = 256 << 10  # scanned twice while it is in the cache
+SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
+
+
+def real_array(values: Any, name: str, dtype: np.dtype | None = None) -> np.ndarray:
+    """`values` as an array of finite numbers, which also fit `dtype` if it is given."""
+    array = _numeric(values, name)
+    if array.dtype.kind == "f" and array.size:
+        limit = float(np.finfo(dtype or np.float64).max)
+        for block in row_blocks(np.atleast_1d(array)):
+            if not -limit <= float(block.min()) <= float(block.max()) <= limit:
+                raise _out_of_range(values, array, name, limit)
+    return array
+
+
+def feature_table(values: Any, name: str, dtype: np.dtype | None) -> np.ndarray:
+    array = real_array(values, name, dtype)
+    if array.ndim and not len(array):
+        raise ValueError(f"{name} has no rows")
+    if array.ndim != 2:
+        advice = "reshape(-1, 1) makes one column, and reshape(1, -1) one row"
+        advice = advice if array.ndim < 2 else f"reshape(len({name}), -1) flattens each row"
+        raise ValueError(
+            f"{name} must have two dimensions, (rows, inputs), but has shape {array.shape}; {advice}"
+        )
+    if not array.shape[1]:
+        raise ValueError(f"{name} has no columns")
+    return array
+
+
+def for_many_passes(table: np.ndarray) -> np.ndarray:
+    """The table with contiguous rows, if it is small enough to copy."""
+    scattered = table.ndim == 2 and table.strides[1] != table.itemsize
+    return np.ascontiguousarray(table) if scattered and table.nbytes <= SMALL_BYTES else table
+
+
+def row_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The array in pieces that fit the cache, each along its longest stride."""
+    if array.nbytes <= BLOCK_BYTES:
+        yield array
+        return
+    array = array.T if abs(array.strides[0]) < abs(array.strides[-1]) and array.shape[-1] > 1 else array
+    rows = max(1, BLOCK_BYTES * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        yield array[start : start + rows]
+
+
+def first_where(array: np.ndarray, test: Any) -> tuple[int, ...] | None:
+    """The index of the first element for which `test` holds, without a mask as large as the array."""
+    rows = max(1, BLOCK_BYTES * len(array) // max(1, array.nbytes))
+    for start in range(0, len(array), rows):
+        if (found := test(array[start : start + rows])).any():
+            row, *rest = np.unravel_index(found.argmax(), found.shape)
+            return (start + int(row), *map(int, rest))
+    return None
+
+
+def cell(name: str, index: tuple[int, ...], values: Any = None) -> str:
+    """How an error names an element, such as X[3, 1] (column 'age')."""
+    names = column_names(values)
+    column = f" (column {names[index[1]]!r})" if names and len(index) == 2 else ""
+    return f"{name}[{', '.join(map(str, index))}]{column}"
+
+
+def column_names(values: Any) -> tuple[str, ...] | None:
+    columns = getattr(values, "columns", None)
+    return None if columns is None else tuple(map(str, columns))
+
+
+def check_names(names: tuple[str, ...] | None, fitted: tuple[str, ...] | None, name: str) -> None:
+    if names is None or fitted is None or names == fitted:
+        return
+    if sorted(names) == sorted(fitted):
+        moved = [
+            f"{got!r} where {want!r} was" for got, want in zip(names, fitted, strict=True) if got != want
+        ]
+        raise ValueError(f"{name} has its columns in another order than at the first fit: {_some(moved)}")
+    # A frame made from a bare array has numbers for names, which say nothing about its columns.
+    if tuple(map(str, range(len(names)))) not in (names, fitted):
+        missing, new = (
+            [repr(x) for x in a if x not in b] for a, b in ((fitted, set(names)), (names, set(fitted)))
+        )
+        raise ValueError(
+            f"{name} has other columns than at the first fit: missing {_some(missing)}; new {_some(new)}"
+        )
+
+
+def _some(items: list[str], most: int = 6) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "") or "none"
+
+
+def _numeric(values: Any, name: str) -> np.ndarray:
+    if type(values) is not np.ndarray:
+        if hasattr(values, "tocsr"):
+            raise TypeError(f"{name} is sparse; pass {name}.toarray()")
+        if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
+            raise ValueError(f"{name} has masked values; fill them or drop their rows")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of unequal lengths") from error
+
+    kind = array.dtype.kind
+    if kind in "OUST" and array.size:
+        return _from_objects(values, name)
+    if kind == "c":
+        raise ValueError(f"{name} has complex values; pass their real and imaginary parts as columns")
+    if kind not in "biuf" and array.size:
+        raise ValueError(f"{name} has dtype {array.dtype}, not plain numbers; convert it first")
+    if kind not in "biuf" or array.itemsize > 8:
+        with np.errstate(over="ignore"):
+            return array.astype(np.float64) if array.size else np.empty(array.shape)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _from_objects(values: Any, name: str) -> np.ndarray:
+    objects = np.asarray(values, object)
+    if not objects.ndim:
+        raise TypeError(
+            f"{name} must be an array, a list or a DataFrame of numbers, not {type(values).__name__}"
+        )
+    refused = {kind for kind in set(map(type, objects.flat)) if not _is_real(kind)}
+    if not refused:
+        try:
+            return objects.astype(np.float64)
+        except OverflowError as error:
+            raise ValueError(f"{name} has an integer too large for float64") from error
+    index = next(index for index, item in np.ndenumerate(objects) if type(item) in refused)
+    item, where = objects[index], cell(name, index, values)
+    if isinstance(item, str | bytes):
+        raise ValueError(f"{where} is the text {item[:40]!r}; encode text as numbers first")
+    raise ValueError(f"{where} is {item!r:.60}, a missing value or not a real number")
+
+
+def _is_real(kind: type) -> bool:
+    return hasattr(kind, "__float__") and not issubclass(
+        kind, str | bytes | np.complexfloating | np.ndarray | np.datetime64 | np.timedelta64
+    )
+
+
+def _out_of_range(values: Any, array: np.ndarray, name: str, limit: float) -> ValueError:
+    array = np.atleast_1d(array)
+    index = first_where(array, lambda block: ~(np.abs(block, dtype=np.float64) <= limit))
+    assert index is not None
+    value, where = float(array[index]), cell(name, index, values)
+    if math.isfinite(value):
+        return ValueError(f'{where} is {value:g}, too large for float32; scale it, or use dtype="float64"')
+    return ValueError(f"{where} is {'NaN' if math.isnan(value) else 'infinite'}; fill it or drop its row")

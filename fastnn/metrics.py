@@ -1,0 +1,58 @@
+"""What `Trainer.evaluate` reports."""
+
+import numpy as np
+
+from .backends.protocol import Dataset
+from .data.columns import summarize
+from .data.targets import class_labels
+from .descent import Settings
+from .network import Network
+
+BLOCK_OUTPUTS = 1 << 21
+
+
+def evaluate(network: Network, data: Dataset, settings: Settings, last_activation: str) -> dict[str, float]:
+    assert data.targets is not None
+    objective, backend = settings.objective, network.backend(settings.device)
+    kind = objective.formula
+    classifies = kind in ("cross_entropy", "binary_cross_entropy") or last_activation == "threshold"
+    loss, correct, squared_errors, log_factorials = 0.0, 0.0, np.zeros(network.outputs), 0.0
+
+    block_rows = max(1, BLOCK_OUTPUTS // network.outputs)
+    for start in range(0, data.rows, block_rows):
+        rows = np.arange(start, min(start + block_rows, data.rows))
+        rows = rows if data.subset is None else data.subset[rows]
+        depth = len(network.layout.stages)
+        outputs, block_loss = backend.infer(data._replace(subset=rows), depth, objective, settings.threads)
+        targets = data.targets[rows]
+        loss += block_loss * len(rows) / data.rows
+        if kind == "cross_entropy":
+            correct += np.count_nonzero(outputs.argmax(1) == class_labels(targets))
+        elif classifies:
+            correct += np.count_nonzero((outputs >= 0.5) == (targets >= 0.5)) / network.outputs
+        else:
+            errors = np.subtract(outputs, targets, dtype=np.float64)
+            squared_errors += np.einsum("ij,ij->j", errors, errors)
+        if kind == "poisson":
+            from scipy.special import gammaln  # slow to import
+
+            log_factorials += gammaln(targets.astype(np.float64) + 1).sum()
+
+    if not np.isfinite(loss):
+        raise ValueError(f"the loss is {loss}: these rows overflow {network.layout.dtype} inside the network")
+    figures = {"loss": loss + network.penalty()}
+    if classifies:
+        figures["accuracy"] = correct / data.rows
+    else:
+        figures["r2"] = _r2(squared_errors / data.rows, summarize(data.targets, data.subset).variance)
+    if objective.from_logits:
+        figures["log_likelihood"] = -loss / objective.output_weight - log_factorials / data.rows
+    return {name: float(figure) for name, figure in figures.items()}
+
+
+def _r2(mean_squared_errors: np.ndarray, variances: np.ndarray) -> float:
+    """Averaged over the outputs. A constant target scores 1 if it is met exactly, and 0 if not."""
+    unexplained = np.divide(
+        mean_squared_errors, variances, out=np.sign(mean_squared_errors), where=variances > 0
+    )
+    return float(1 - unexplained.mean())

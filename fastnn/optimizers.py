@@ -1,0 +1,104 @@
+"""Optimizers: frozen descriptions. Their moments live in the trainer."""
+
+from dataclasses import dataclass, field
+
+from fastnn_kernels.plan.stages import Rule
+
+from . import schedules
+from .arguments import choice, flag, number, settle
+from .layers import SMALLEST_EPSILON
+from .schedules import Rate
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Each step first multiplies the dense layers' weights, not their biases, by 1 − rate × `weight_decay`."""
+
+    learning_rate: Rate
+    weight_decay: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            learning_rate=schedules.checked(self.learning_rate),
+            weight_decay=number("weight_decay", self.weight_decay, 0),
+        )
+
+    def rule(self) -> Rule:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """v ← momentum·v − rate·g; then w ← w + v, or with `nesterov`, w ← w + momentum·v − rate·g."""
+
+    learning_rate: Rate = 0.01
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(
+            self,
+            momentum=number("momentum", self.momentum, 0, 1, "[]"),
+            nesterov=flag("nesterov", self.nesterov),
+        )
+
+    def rule(self) -> Rule:
+        if not self.momentum:
+            return Rule("sgd", weight_decay=self.weight_decay)
+        return Rule(
+            "nesterov" if self.nesterov else "momentum", (self.momentum,), weight_decay=self.weight_decay
+        )
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """w ← w − rate · √(1 − β₂ᵗ)/(1 − β₁ᵗ) · m/(√v + ε), where m and v are moving averages of g and g²."""
+
+    learning_rate: Rate = 1e-3
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(
+            self,
+            beta_1=number("beta_1", self.beta_1, 0, 1),
+            beta_2=number("beta_2", self.beta_2, 0, 1),
+            epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON),
+        )
+
+    def rule(self) -> Rule:
+        settings = (1 - self.beta_1, 1 - self.beta_2, self.epsilon)
+        return Rule("adam", settings, (self.beta_1, self.beta_2), self.weight_decay)
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """v ← ρ·v + (1 − ρ)·g²; then w ← w − rate · g/√(v + ε)."""
+
+    learning_rate: Rate = 1e-3
+    rho: float = 0.9
+    epsilon: float = 1e-7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(
+            self, rho=number("rho", self.rho, 0, 1), epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON)
+        )
+
+    def rule(self) -> Rule:
+        return Rule("rmsprop", (1 - self.rho, self.epsilon), weight_decay=self.weight_decay)
+
+
+_DEFAULTS = {"sgd": SGD(), "adam": Adam(), "rmsprop": RMSprop()}
+
+
+def checked(optimizer: Optimizer | str) -> Optimizer:
+    return (
+        optimizer
+        if isinstance(optimizer, Optimizer)
+        else _DEFAULTS[choice("optimizer", optimizer, _DEFAULTS)]
+    )

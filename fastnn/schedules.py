@@ -1,0 +1,89 @@
+"""Learning rates that change. Time is counted in steps, one for each batch, from 0."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from .arguments import count, number, settle
+
+# A number, or a function from an array of step numbers to an array of rates.
+Rate: TypeAlias = float | Callable[[np.ndarray], np.ndarray]
+
+
+def checked(rate: Rate) -> Rate:
+    return rate if callable(rate) else number("learning_rate", rate, 0)
+
+
+def rates(rate: Rate, first_step: int, steps: int) -> np.ndarray:
+    """The rate of each of these steps, or one rate for all."""
+    if not callable(rate):
+        return np.array([rate])
+    values = np.array(rate(np.arange(first_step, first_step + steps)), np.float64, ndmin=1)
+    if values.shape not in ((1,), (steps,)) or not (np.isfinite(values).all() and values.min() >= 0):
+        raise ValueError(f"the schedule {rate!r} must give one finite rate of 0 or more for each step")
+    return values
+
+
+@dataclass(frozen=True)
+class ExponentialDecay:
+    """`rate` × `factor` ** (step / `steps`)."""
+
+    rate: float
+    steps: int
+    factor: float
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            rate=number("rate", self.rate, 0),
+            steps=count("steps", self.steps),
+            factor=number("factor", self.factor, 0, 1, "(]"),
+        )
+
+    def __call__(self, step: np.ndarray) -> np.ndarray:
+        return self.rate * self.factor ** (step / self.steps)
+
+
+class StepDecay(ExponentialDecay):
+    """`rate`, multiplied by `factor` after every `steps` steps."""
+
+    def __call__(self, step: np.ndarray) -> np.ndarray:
+        return self.rate * self.factor ** (step // self.steps)
+
+
+@dataclass(frozen=True)
+class CosineDecay:
+    """Half a cosine from `rate` down to `final` over `steps` steps, and `final` after."""
+
+    rate: float
+    steps: int
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            rate=number("rate", self.rate, 0),
+            steps=count("steps", self.steps),
+            final=number("final", self.final, 0),
+        )
+
+    def __call__(self, step: np.ndarray) -> np.ndarray:
+        remaining = (1 + np.cos(np.pi * np.minimum(step / self.steps, 1))) / 2
+        return self.final + (self.rate - self.final) * remaining
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """Rises in a line to the start of `rate` over `steps` steps. `rate` may be a schedule, which then begins."""
+
+    rate: Rate
+    steps: int
+
+    def __post_init__(self) -> None:
+        settle(self, rate=checked(self.rate), steps=count("steps", self.steps))
+
+    def __call__(self, step: np.ndarray) -> np.ndarray:
+        target = self.rate(np.maximum(step - self.steps, 0)) if callable(self.rate) else self.rate
+        return target * np.minimum((step + 1) / self.steps, 1)

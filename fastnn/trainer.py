@@ -1,0 +1,166 @@
+"""Trainer: a model, a loss and an optimizer."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from . import losses, metrics, optimizers, preparation
+from .arguments import count, flag, optional_count
+from .backends import backend_class
+from .data.tables import column_names
+from .descent import Descent, Settings
+from .fitting import Callback, run_epochs
+from .history import History
+from .layers import BatchNorm
+from .losses import LossLike
+from .model import Sequential
+from .network import Network
+from .optimizers import Optimizer
+from .scalers import TargetScale
+
+
+class Trainer:
+    """Trains `model` in place.
+
+    `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", or
+    "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
+    Any of these attributes may be changed between fits, or by a callback.
+
+    >>> import fastnn
+    >>> model = fastnn.Sequential([fastnn.Dense(1)], seed=0)
+    >>> history = Trainer(model, "mse", fastnn.SGD(0.1)).fit([[0], [1], [2]], [1, 3, 5], epochs=300)
+    >>> model.predict([[3]]).round(2)
+    array([[7.]], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        model: Sequential,
+        loss: LossLike,
+        optimizer: Optimizer | str,
+        *,
+        batch_size: int | None = 32,
+        shuffle: bool = True,
+        device: str = "cpu",
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(model, Sequential):
+            raise TypeError(f"model must be a fastnn.Sequential, not {type(model).__name__}")
+        self._model = model
+        self.loss, self.optimizer = losses.checked(loss), optimizers.checked(optimizer)
+        self.batch_size, self.shuffle, self.device, self.threads = batch_size, shuffle, device, threads
+        self._descent: Descent | None = None
+        self._settings(outputs=1)
+        if model.layers:
+            losses.check_fits(self.loss, model._last_activation(), isinstance(model.layers[-1], TargetScale))
+
+    @property
+    def model(self) -> Sequential:
+        return self._model
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        epochs: int,
+        validation: float | tuple[ArrayLike, ...] | None = None,
+        patience: int | None = None,
+        sample_weight: ArrayLike | None = None,
+        class_weight: Mapping[int, float] | str | None = None,
+        callbacks: Iterable[Callback] = (),
+        progress: bool | None = None,
+    ) -> History:
+        """Trains on from the present state, and returns this call's losses by epoch.
+
+        `validation` is (X, y), or a fraction of the rows to hold out: the same rows at each call,
+        and stratified if there are classes. With `patience`, training stops after that many epochs
+        without a lower validation loss (or, with no validation, training loss), and the best
+        epoch's weights are restored however it ends. Each callback is called with an `Epoch`.
+
+        An epoch that diverges or is interrupted is undone before the exception leaves.
+        """
+        epochs, patience = count("epochs", epochs, 0), optional_count("patience", patience, 0)
+        progress = None if progress is None else flag("progress", progress)
+        callbacks = list(callbacks)
+        if not all(map(callable, callbacks)):
+            raise TypeError("each of callbacks must be a function that takes an Epoch")
+        loss = losses.checked(self.loss)
+        data, held_out, network = preparation.for_fit(
+            self._model, loss, X, y, sample_weight, class_weight, validation
+        )
+        preparation.check_trainable(network, data.rows)
+        self._settings(network.outputs)
+        network.statistics |= preparation.missing_statistics(network, data)
+
+        data, held_out = network.scaled(data), held_out and network.scaled(held_out)
+        return run_epochs(
+            self._begin(network, X),
+            lambda: (data, self._settings(network.outputs, loss)),
+            epochs=epochs,
+            held_out=held_out,
+            patience=patience,
+            callbacks=callbacks,
+            progress=progress,
+            trainer=self,
+        )
+
+    def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
+        """One update, with these rows as the batch. Returns their loss before it."""
+        data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
+        preparation.check_trainable(network, data.rows)
+        data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
+        return self._begin(network, X).advance(data, settings, moment="this step")[0]
+
+    def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
+        """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one."""
+        data, network = preparation.examples(self._model, losses.checked(self.loss), X, y)
+        settings = self._settings(network.outputs)
+        figures = metrics.evaluate(network, network.scaled(data), settings, self._model._last_activation())
+        self._model._adopt(network)
+        return figures
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: getattr(self, name)
+            for name in ("loss", "optimizer", "batch_size", "shuffle", "device", "threads")
+        }
+        if (descent := self._descent) is not None and descent.network is self._model._network:
+            moments = [descent.network.export(moment) for moment in descent.moments]
+            state["descent"] = (descent.formula, descent.steps, descent.epochs, moments)
+        return state | {"model": self._model}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        self._model, self._descent, saved = state.pop("model"), None, state.pop("descent", None)
+        vars(self).update(state)
+        if saved is not None:
+            descent = self._begin(self._model._built())
+            descent.use(saved[0])
+            _, descent.steps, descent.epochs, moments = saved
+            for moment, arrays in zip(descent.moments, moments, strict=True):
+                descent.network.restore(moment, arrays)
+
+    def _settings(self, outputs: int, loss: LossLike | None = None) -> Settings:
+        """The attributes as they are now, checked."""
+        batch_size = optional_count("batch_size", self.batch_size)
+        if batch_size == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
+            raise ValueError(preparation.ONE_ROW_BATCH_NORM)
+        backend_class(self.device)
+        return Settings(
+            losses.objective(loss or losses.checked(self.loss), outputs),
+            optimizers.checked(self.optimizer),
+            batch_size,
+            flag("shuffle", self.shuffle),
+            self.device,
+            optional_count("threads", self.threads),
+        )
+
+    def _begin(self, network: Network, X: Any = None) -> Descent:
+        """Called once every argument is known to be good."""
+        self._model._adopt(network)
+        network.feature_names = network.feature_names or column_names(X)
+        if self._descent is None or self._descent.network is not network:
+            self._descent = Descent(network, self._model.seed)
+        return self._descent

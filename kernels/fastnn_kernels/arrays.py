@@ -1,0 +1,156 @@
+"""The engine's kernels on plain arrays, one operation at a time, on one thread.
+
+Results are float32 if every array is, and float64 otherwise. Arrays may have any strides.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .cpu.job import Optimizer
+from .cpu.workspace import HostMemory, Workspace, address
+from .formulas import Formula, operand_names, setting_names
+from .formulas.activations import ACTIVATIONS
+from .formulas.losses import ELEMENTWISE_LOSSES
+from .plan.batching import Batching
+from .plan.layout import LINE_BYTES, aligned_zeros, row_stride
+from .plan.ops import NONE, Finish, Kind, Op, Operand, padded
+from .plan.programs import assemble
+
+
+class _Call:
+    """The padded matrices of one short program."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.memory = HostMemory(np.empty(0, dtype))
+
+    def new(self, rows: int, columns: int) -> tuple[Operand, np.ndarray]:
+        buffer = aligned_zeros((rows, row_stride(columns, self.memory.dtype)), self.memory.dtype)
+        return Operand(self.memory.adopt(buffer), buffer.shape[1]), buffer[:, :columns]
+
+    def copy(self, matrix: np.ndarray) -> tuple[Operand, np.ndarray]:
+        operand, view = self.new(*matrix.shape)
+        view[...] = matrix
+        return operand, view
+
+    def read(self, matrix: np.ndarray) -> Operand:
+        """A matrix that is only read, where it lies if it needs no padding."""
+        plain = matrix.dtype == self.memory.dtype and matrix.flags.c_contiguous and matrix.flags.aligned
+        if plain and matrix.shape[1] * matrix.itemsize % LINE_BYTES == 0:
+            return Operand(self.memory.adopt(matrix), matrix.shape[1])
+        return self.copy(matrix)[0]
+
+    def run(self, rows: int, *ops: Op, **fields: Any) -> float:
+        workspace = Workspace(self.memory, assemble([list(ops)], [], Batching(1, 1, rows), self.memory.dtype))
+        return workspace.run_alone(workspace.job(rows, 1, rows, 1, **fields), 0, 1) / rows
+
+
+def matmul(
+    x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, relu: bool = False
+) -> np.ndarray:
+    """x @ weights + bias, for shapes (rows, inputs), (inputs, units) and (units,); rectified if `relu`."""
+    call, (x, weights, *biases) = _begin(x=x, weights=weights, **({} if bias is None else {"bias": bias}))
+    if x.ndim != 2 or weights.ndim != 2 or x.shape[1] != len(weights):
+        raise ValueError(f"cannot multiply x of shape {x.shape} by weights of shape {weights.shape}")
+    if biases and biases[0].shape != weights.shape[1:]:
+        raise ValueError(f"bias has shape {biases[0].shape}, but weights has {weights.shape[1]} columns")
+    target, result = call.new(len(x), weights.shape[1])
+    op = Op(
+        Kind.PRODUCT,
+        weights.shape[1],
+        len(weights),
+        source=call.read(x),
+        weights=call.read(weights),
+        target=target,
+    )
+    addend = call.read(biases[0][None])._replace(stride=0) if biases else NONE
+    call.run(len(x), op._replace(bias=addend, finish=Finish.RECTIFY if relu else Finish.NOTHING))
+    return result
+
+
+def activation(name: str, z: ArrayLike, **settings: float) -> tuple[np.ndarray, np.ndarray]:
+    """An elementwise activation's value and derivative at each of `z`, such as activation("leaky_relu", z, slope=0.1)."""
+    call, (z,) = _begin(z=z)
+    certain = {key: formula for key, formula in ACTIVATIONS.items() if "noise" not in operand_names(formula)}
+    values = _settings(name, certain, settings)
+    (target, value), (slopes, slope) = call.new(1, z.size), call.new(1, z.size)
+    op = Op(
+        Kind.ACTIVATE,
+        z.size,
+        source=call.read(z.reshape(1, -1)),
+        target=target,
+        slopes=slopes,
+        settings=values,
+    )
+    call.run(1, op._replace(formula=list(ACTIVATIONS).index(name)))
+    return value.reshape(z.shape), slope.reshape(z.shape)
+
+
+def loss_and_gradient(
+    name: str, outputs: ArrayLike, targets: ArrayLike, **settings: float
+) -> tuple[float, np.ndarray]:
+    """The mean over rows of the sum over columns of a loss, and its gradient by `outputs`.
+
+    Both arrays are (rows, units). "cross_entropy", "binary_cross_entropy" and "poisson" take logits.
+    """
+    call, (outputs, targets) = _begin(outputs=outputs, targets=targets)
+    if outputs.ndim != 2 or outputs.shape != targets.shape:
+        raise ValueError(
+            f"outputs and targets must have one shape (rows, units), not {outputs.shape} and {targets.shape}"
+        )
+    values = _settings(name, {**ELEMENTWISE_LOSSES, "cross_entropy": lambda: None}, settings)
+    deltas, gradient = call.new(*outputs.shape)
+    op = Op(
+        Kind.CROSS_ENTROPY,
+        outputs.shape[1],
+        source=call.read(outputs),
+        target=call.read(targets),
+        deltas=deltas,
+    )
+    if name in ELEMENTWISE_LOSSES:
+        op = op._replace(kind=Kind.LOSS, formula=list(ELEMENTWISE_LOSSES).index(name), settings=values)
+    return call.run(len(outputs), op), gradient
+
+
+def sgd_update(weights: np.ndarray, gradient: ArrayLike, learning_rate: float) -> None:
+    """weights −= learning_rate × gradient, in place."""
+    if (
+        not isinstance(weights, np.ndarray)
+        or weights.dtype not in (np.float32, np.float64)
+        or not weights.flags.writeable
+    ):
+        raise TypeError("weights must be a writeable float32 or float64 array")
+    _, (_, gradient) = _begin(weights=weights, gradient=gradient)
+    if gradient.shape != weights.shape:
+        raise ValueError(f"gradient has shape {gradient.shape}, but weights has shape {weights.shape}")
+    call, rates = _Call(weights.dtype), np.array([learning_rate], np.float64)
+    row = weights.reshape(1, -1)
+    op = Op(Kind.UPDATE, weights.size, 1, weights=call.read(row), deltas=call.read(gradient.reshape(1, -1)))
+    call.run(1, op, rates=address(rates), optimizer=Optimizer(log_betas=(-np.inf, -np.inf)))
+    updated = call.memory.buffers[op.weights.start][0, : weights.size].reshape(weights.shape)
+    if not np.may_share_memory(updated, weights):
+        weights[...] = updated
+
+
+def _begin(**named: ArrayLike) -> tuple[_Call, list[Any]]:
+    arrays = [np.asarray(array) for array in named.values()]
+    for name, array in zip(named, arrays, strict=True):
+        if array.dtype.kind not in "biuf" or np.ma.is_masked(named[name]):
+            raise TypeError(
+                f"{name} must hold real numbers, none of them masked, but has dtype {array.dtype}"
+            )
+        if not array.size:
+            raise ValueError(f"{name} is empty")
+    return _Call(
+        np.dtype(np.float32 if all(array.dtype == np.float32 for array in arrays) else np.float64)
+    ), arrays
+
+
+def _settings(name: str, formulas: dict[str, Formula], given: dict[str, float]) -> tuple[float, float]:
+    if name not in formulas:
+        raise ValueError(f"unknown name {name!r}; choose from {', '.join(map(repr, formulas))}")
+    names = setting_names(formulas[name])
+    if set(given) != set(names):
+        raise TypeError(f"{name!r} takes the settings {list(names)}, not {list(given)}")
+    return padded(tuple(float(given[setting]) for setting in names))

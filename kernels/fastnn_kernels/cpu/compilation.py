@@ -1,0 +1,103 @@
+"""The two ways a function is compiled, and the disk cache. All use of Numba's private API is here."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from numba import njit
+from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.extending import register_jitable
+
+from . import tuning
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No allocation and no reference counts; no checks for division by zero; NaN keeps its meaning.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
+
+
+class _Fragment(JITCodeLibrary):
+    """Code that is only linked into its callers.
+
+    Numba would optimise and assemble each function along with all that it calls, so a kernel
+    four calls down would be compiled five times.
+    """
+
+    # Asked only to register the function's Python objects with the JIT, and these functions have none.
+    codegen = SimpleNamespace(set_env=lambda name, environment: None)
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+
+class _FragmentCompiler(Compiler):
+    def __init__(self, typing_context: Any, target_context: Any, _: Any, *rest: Any) -> None:
+        super().__init__(
+            typing_context, target_context, _Fragment(target_context.codegen(), "fragment"), *rest
+        )
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256(repr(tuning.TUNING).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, made safe.
+
+    Its key misses changes to callees in other files, a damaged file raises, and two processes
+    that save at once can store one's code under the other's key.
+    """
+
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        return repr(signature), codegen.magic_tuple(), _source_digest()
+
+    def _load_overload(self, signature: Any, target_context: Any) -> Any:
+        key = self._index_key(signature, target_context.codegen())
+        with contextlib.suppress(Exception):
+            stored_key, payload = self._cache_file.load(key)
+            if stored_key == key:
+                return self._impl.rebuild(target_context, payload)
+        return None
+
+    def _save_overload(self, signature: Any, compiled: Any) -> None:
+        key = self._index_key(signature, compiled.codegen)
+        with contextlib.suppress(OSError):
+            self._impl.locator.ensure_cache_path()
+            try:
+                self._cache_file.load(key)
+            except Exception:
+                self._cache_file.flush()  # a damaged index would refuse the new entry
+            self._cache_file.save(key, (key, self._impl.reduce(compiled)))
+
+
+def inner(function: Function) -> Function:
+    """For a function that only compiled code calls."""
+    options = {"no_cpython_wrapper": True, "forceinline": True, "pipeline_class": _FragmentCompiler}
+    return register_jitable(**_OPTIONS, **options)(function)
+
+
+def entry(function: Callable[..., Any]) -> Any:
+    """For a function that Python calls. It releases the GIL, and is cached on disk."""
+    dispatcher = njit(nogil=True, **_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # nowhere is writable, so each process compiles
+        dispatcher._cache = _Cache(function)
+    return dispatcher

@@ -1,0 +1,129 @@
+"""Views of matrices. Compiled code makes and moves them; staged kernels use their methods."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from ..plan.ops import Op, Operand
+from ..staging import Pointer, Value, constant, kernel, span
+from .compilation import inner
+from .tuning import lanes_of
+
+
+class Matrix(NamedTuple):
+    """Rows that are padded with zeros to whole vectors. A stride of 0 repeats one row."""
+
+    data: Pointer
+    stride: Any
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
+    def lanes(self) -> int:
+        return lanes_of(self.dtype)
+
+    @property
+    def exists(self) -> Any:
+        return self.data.address != 0
+
+    def row(self, index: Any) -> Pointer:
+        return self.data + index * self.stride
+
+    def load(self, row: Any, column: Any) -> Any:
+        return self.row(row).load(column, self.lanes)
+
+    def store(self, row: Any, column: Any, vector: Any) -> None:
+        self.row(row)[column] = vector
+
+    def vectors(self, columns: Any) -> Iterator[Any]:
+        """Loops over the first column of each vector in a row."""
+        return span(columns, self.lanes)
+
+    def lane_numbers(self, column: Any) -> Any:
+        """The column of each lane, in integers as wide as the elements."""
+        integer = np.dtype(f"i{self.dtype.itemsize}")
+        return constant(range(self.lanes), integer) + column.astype(integer)
+
+    def real(self, column: Any, columns: Any) -> Any:
+        """Which lanes of the vector at `column` are not padding."""
+        lanes = self.lane_numbers(column)
+        return lanes < columns.astype(lanes.dtype)
+
+    def splat(self, number: float) -> Any:
+        return constant(number, self.dtype).broadcast(self.lanes)
+
+
+class Strided(NamedTuple):
+    """A matrix that is read an element at a time, so that its transpose is a view too."""
+
+    data: Pointer
+    row_step: Any
+    column_step: Any
+
+
+@kernel(lambda pointer, count: pointer)
+def shift(pointer: Pointer, count: Value) -> Pointer:
+    return pointer + count
+
+
+@kernel(lambda array: types.CPointer(array.dtype))
+def first_element(array: Pointer) -> Pointer:
+    return array
+
+
+@kernel(types.int64)
+def item_bytes(pointer: Pointer) -> Value:
+    return constant(pointer.dtype.itemsize, np.int64)
+
+
+@kernel(types.boolean)
+def exists(matrix: Matrix) -> Value:
+    return matrix.exists
+
+
+@inner
+def corner(matrix: Matrix, row: int, column: int) -> Matrix:
+    """The part of a matrix from this row and column on."""
+    return Matrix(shift(matrix.data, row * matrix.stride + column), matrix.stride)
+
+
+class Operands(NamedTuple):
+    """An operation's matrices, and a null one."""
+
+    source: Matrix
+    target: Matrix
+    deltas: Matrix
+    slopes: Matrix
+    weights: Matrix
+    bias: Matrix
+    statistics: Matrix
+    none: Matrix
+
+
+@kernel(lambda start, like: like)
+def _pointer(start: Value, like: Pointer) -> Pointer:
+    return Pointer.at(start * like.dtype.itemsize, like.dtype)
+
+
+@inner
+def _matrix(operand: Operand, row: int, column: int, like: Pointer) -> Matrix:
+    return Matrix(_pointer(operand.start + row * operand.stride + column, like), operand.stride)
+
+
+@inner
+def operands(op: Op, row: int, column: int, like: Pointer) -> Operands:
+    """From this row of the chunk, and this column, on. Their elements have the type of `like`'s."""
+    return Operands(
+        _matrix(op.source, row, column, like),
+        _matrix(op.target, row, column, like),
+        _matrix(op.deltas, row, column, like),
+        _matrix(op.slopes, row, column, like),
+        _matrix(op.weights, 0, column, like),
+        _matrix(op.bias, 0, column, like),
+        _matrix(op.statistics, 0, column, like),
+        Matrix(_pointer(0, like), np.int64(0)),
+    )

@@ -1,0 +1,52 @@
+"""Copying a block of the right operand into panels, which tiles then read in one stream."""
+
+from typing import Any
+
+import numpy as np
+
+from ..staging import Value, kernel, span, when
+from .matrix import Matrix
+from .tile import Panels
+from .tuning import TUNING
+
+
+def _place(panels: Panels, k: Any, column: Any, lanes: int) -> Any:
+    width = TUNING.panel_vectors * lanes
+    return column // width * panels.panel_step + k * width + column % width
+
+
+def transposed(rows: list[Any]) -> list[Any]:
+    """A square of vectors, transposed by swapping ever larger blocks across the diagonal."""
+    lanes, rows = len(rows), list(rows)
+    for block in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
+        high = [lane + block for lane in low]
+        for upper in (row for row in range(lanes) if not row & block):
+            first, second = rows[upper], rows[upper + block]
+            rows[upper], rows[upper + block] = first.shuffle(low, second), first.shuffle(high, second)
+    return rows
+
+
+@kernel(shared=True)
+def pack(depth: Value, columns: Value, source: Matrix, panels: Panels) -> None:
+    width = TUNING.panel_vectors * source.lanes
+    for k in span(depth):
+        for column in span(columns, width):
+            # Rows are padded to a cache line, which a panel may outreach.
+            for offset in range(0, width, source.lanes):
+                with when(column + offset < columns):
+                    panels.data[_place(panels, k, column, source.lanes) + offset] = source.load(
+                        k, column + offset
+                    )
+
+
+@kernel(shared=True)
+def pack_transposed(depth: Value, columns: Value, source: Matrix, panels: Panels) -> None:
+    """Packs source.T. Each panel needs room for `depth` rounded up to whole vectors."""
+    lanes = source.lanes
+    for column in source.vectors(columns):
+        rows = [source.row(np.minimum(column + lane, columns - 1)) for lane in range(lanes)]
+        real = source.real(column, columns)
+        for k in source.vectors(depth):
+            for lane, vector in enumerate(transposed([row.load(k, lanes) for row in rows])):
+                panels.data[_place(panels, k + lane, column, lanes)] = np.where(real, vector, 0)

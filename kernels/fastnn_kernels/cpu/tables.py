@@ -1,0 +1,78 @@
+"""Rows in and out of the user's arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from ..staging import Pointer, Value, Variable, cases, either, kernel, span, when
+from .job import ELEMENTS, Chunk, Job, Table
+from .matrix import Matrix
+from .tuning import PREFETCH_ROWS
+
+
+def row_at(job: Job, position: Any) -> Any:
+    row = Variable(position)
+    with when(job.order != 0):
+        row.value = Pointer.at(job.order, np.int64)[position]
+    return row.value
+
+
+def _half_to_double(bits: Any) -> Any:
+    """Finite float16 values from their bits, since few processors convert them."""
+    wide = bits.astype(np.int64)
+    magnitude = wide & 0x7FFF
+    normal = ((magnitude << 42) + ((1023 - 15) << 52)).view(np.float64)
+    value = np.where(magnitude < 0x400, magnitude.astype(np.int32).astype(np.float64) * 2.0**-24, normal)
+    return np.where(wide > 0x7FFF, -value, value)
+
+
+def _read(address: Any, element: np.dtype, lanes: int) -> Any:
+    if element == np.float16:
+        return _half_to_double(Pointer.at(address, np.uint16).load(0, lanes))
+    return Pointer.at(address, element).load(0, lanes)
+
+
+def _scaling(table: Table, column: Any, lanes: int) -> tuple[Any, Any]:
+    offset, factor = (
+        Pointer.at(address, np.float64).load(column, lanes) for address in (table.offset, table.factor)
+    )
+    return offset, factor
+
+
+@kernel(shared=True)
+def gather(job: Job, table: Table, chunk: Chunk, columns: Value, target: Matrix) -> None:
+    """Scales in float64, so that a large offset does not swallow a column before it is narrowed."""
+    address, row_bytes, column_bytes = table.address, table.row_bytes, table.column_bytes
+    for element in cases(table.element, ELEMENTS):
+        whole = np.where(column_bytes == element.itemsize, columns & -target.lanes, 0)
+        for scaled in either(table.factor != 0):
+            for row in span(chunk.mine):
+                start = address + row_at(job, chunk.position + row) * row_bytes
+                later = np.minimum(chunk.position + row + PREFETCH_ROWS, job.rows - 1)
+                ahead = Pointer.at(address + row_at(job, later) * row_bytes, np.uint8)
+                ahead.prefetch(0)
+                ahead.prefetch((columns - 1) * column_bytes)
+                for lanes, first, stop in ((target.lanes, 0, whole), (1, whole, columns)):
+                    for column in span(stop, lanes, start=first):
+                        if lanes > 1:
+                            ahead.prefetch(column * column_bytes)
+                        x = _read(start + column * column_bytes, element, lanes)
+                        if scaled:
+                            offset, factor = _scaling(table, column, lanes)
+                            x = (x.astype(np.float64) - offset) * factor
+                        target.store(row, column, x.astype(target.dtype))
+
+
+@kernel()
+def scatter(table: Table, chunk: Chunk, columns: Value, source: Matrix) -> None:
+    outputs = Matrix(Pointer.at(table.address, source.dtype) + chunk.position * columns, columns)
+    whole = columns & -source.lanes
+    for scaled in either(table.factor != 0):
+        for row in span(chunk.mine):
+            for lanes, first, stop in ((source.lanes, 0, whole), (1, whole, columns)):
+                for column in span(stop, lanes, start=first):
+                    x = source.row(row).load(column, lanes)
+                    if scaled:
+                        offset, factor = _scaling(table, column, lanes)
+                        x = (x.astype(np.float64) / factor + offset).astype(source.dtype)
+                    outputs.store(row, column, x)

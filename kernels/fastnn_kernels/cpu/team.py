@@ -1,0 +1,33 @@
+"""How the members of a team divide work and wait for each other."""
+
+from .compilation import inner
+from .job import FLAG_BYTES, Job, Team
+from .system import observe, pause, publish, yield_core
+from .tuning import SPINS_BEFORE_YIELD
+
+
+@inner
+def share(team: Team, count: int, granule: int) -> tuple[int, int]:
+    """This member's part of range(count), cut at multiples of `granule`."""
+    if team.size == 1:
+        return 0, count
+    granules = (count + granule - 1) // granule
+    first, stop = granules * team.member // team.size, granules * (team.member + 1) // team.size
+    return first * granule, min(stop * granule, count)
+
+
+@inner
+def barrier(job: Job, team: Team, turn: int) -> bool:
+    """Waits until every member has reached its `turn`th barrier. False if the team was told to stop."""
+    publish(job.flags + (team.member + 1) * FLAG_BYTES, turn)
+    for other in range(team.size):
+        spins = 0
+        while observe(job.flags + (other + 1) * FLAG_BYTES) < turn:
+            spins += 1
+            if spins < SPINS_BEFORE_YIELD:
+                pause()
+            elif observe(job.flags):
+                return False
+            else:
+                yield_core()  # the other member may be waiting for this very core
+    return True

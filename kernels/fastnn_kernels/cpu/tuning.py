@@ -1,0 +1,57 @@
+"""Every number that depends on the processor."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba.core.registry import cpu_target
+
+
+class Tuning(NamedTuple):
+    vector_bytes: int
+    panel_vectors: int  # the width of a full tile
+    # For each height of tile, its widths in vectors. Sums, one row of the right operand and one
+    # broadcast must fit the registers. Low tiles are wider, to keep eight sums in flight.
+    tiles: dict[int, tuple[int, ...]]
+
+
+_SIXTEEN_REGISTERS = {6: (2, 1), 4: (2, 1), 2: (4, 2, 1), 1: (8, 4, 2, 1)}
+_THIRTY_TWO_REGISTERS = {6: (4, 3, 2, 1), 4: (4, 3, 2, 1), 2: (4, 3, 2, 1), 1: (8, 4, 3, 2, 1)}
+TUNINGS = {
+    "avx512": Tuning(64, 4, _THIRTY_TWO_REGISTERS),
+    "avx2": Tuning(32, 2, _SIXTEEN_REGISTERS),
+    "neon": Tuning(16, 4, _THIRTY_TWO_REGISTERS),
+    "generic": Tuning(16, 2, _SIXTEEN_REGISTERS),
+}
+
+# A packed block of the right operand is DEPTH_BLOCK rows of BLOCK_ROW_BYTES: half of a small L2.
+DEPTH_BLOCK = 256
+BLOCK_ROW_BYTES = 1024
+PACKED_BYTES = DEPTH_BLOCK * BLOCK_ROW_BYTES
+# Packing pays when the operand outgrows L1 and this many rows reuse it.
+PACK_ABOVE_BYTES = 16 << 10
+PACK_ABOVE_ROWS = 18
+GRADIENT_BYTES = 12 << 10  # of gradient waiting in L1 for its update
+PACKING_ROOM = PACKED_BYTES + (32 << 10)  # depth is rounded up, and panels are a line apart
+SPARE_BYTES = PACKING_ROOM + GRADIENT_BYTES  # for each thread
+PREFETCH_ROWS = 4  # how far the gather looks ahead
+SPINS_BEFORE_YIELD = 256
+
+# From Numba's target, never the host's: the disk cache is keyed on the same tuple.
+TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+IS_X86 = TRIPLE.startswith("x86_64")
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+
+
+def _instruction_set() -> str:
+    features = _FEATURES.split(",")
+    if "+avx512f" in features:
+        return "avx512"
+    return "avx2" if "+avx2" in features else "neon" if IS_ARM else "generic"
+
+
+INSTRUCTION_SET = _instruction_set()
+TUNING = TUNINGS[INSTRUCTION_SET]
+
+
+def lanes_of(dtype: np.dtype) -> int:
+    return TUNING.vector_bytes // dtype.itemsize

@@ -1,0 +1,106 @@
+"""A program with the memory that it runs in, and the running of it."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..plan.layout import aligned_zeros
+from ..plan.ops import Kind, record_dtype
+from ..plan.programs import Program
+from . import interpreter, threads
+from .job import ELEMENTS, FLAG_BYTES, TALLY_STRIDE, Job, Table
+from .pacing import Pacer
+
+PRODUCTS = (Kind.PRODUCT, Kind.PRODUCT_TRANSPOSED, Kind.DOTS, Kind.GRADIENT, Kind.LEARN)
+PASS_FLOPS = 20  # what an element of any other operation is worth
+
+
+def address(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def table(array: np.ndarray, offset: np.ndarray | None = None, factor: np.ndarray | None = None) -> Table:
+    element = ELEMENTS.index(np.dtype(np.uint8) if array.dtype == bool else array.dtype)
+    row_bytes, column_bytes = array.strides
+    return Table(address(array), row_bytes, column_bytes, element, address(offset), address(factor))
+
+
+class HostMemory:
+    """`plan.lowering.Memory` in this process's address space, which keeps its buffers alive."""
+
+    def __init__(self, parameters: np.ndarray) -> None:
+        self.dtype = parameters.dtype
+        self.buffers: dict[int, np.ndarray] = {}
+        self.parameters = self.adopt(parameters)
+        self.one = self.adopt(np.ones(1, self.dtype))
+
+    def adopt(self, buffer: np.ndarray) -> int:
+        start = address(buffer) // self.dtype.itemsize
+        self.buffers[start] = buffer
+        return start
+
+    def zeros(self, size: int) -> int:
+        return self.adopt(aligned_zeros(size, self.dtype))
+
+
+class Workspace:
+    """Serves one caller at a time."""
+
+    def __init__(self, memory: HostMemory, program: Program) -> None:
+        self.memory, self.program = memory, program
+        self._tallies = aligned_zeros((program.tallies, TALLY_STRIDE), np.float64)
+        self._flags = aligned_zeros((program.batching.shards + 1, FLAG_BYTES // 8), np.int64)
+        self._addresses = {"tallies": address(self._tallies), "flags": address(self._flags)}
+        self._job_dtype = record_dtype(Job, memory.dtype)
+
+        ops, batching = program.ops, program.batching
+        row_flops = ops["columns"] @ np.where(np.isin(ops["kind"], PRODUCTS), 2 * ops["depth"], PASS_FLOPS)
+        self.tick_flops = float(row_flops) * batching.chunk_rows / program.sweeps
+        self._pacer = Pacer(self.tick_flops, batching.shards)
+
+    def job(self, rows: int, batches: int, batch_rows: int, chunks: int, **fields: Any) -> np.ndarray:
+        """A `Job` as compiled code takes it. The arrays whose addresses it holds must outlive it."""
+        _, shards, shard_rows, _ = self.program.batching
+        job = Job(rows, batches, batch_rows, chunks, shards, shard_rows, **self._addresses, **fields)
+        return np.array([job], self._job_dtype)
+
+    def run_alone(self, job: np.ndarray, first: int, stop: int) -> float:
+        """Runs some ticks on this thread. Returns the sum of their rows' losses."""
+        self._tallies.fill(0)
+        self._run(job, 0, 1, first, stop)
+        return self._total()
+
+    def run_shared(
+        self, job: np.ndarray, ticks: int, limit: int | None, report: Callable[[float], None]
+    ) -> float:
+        """Runs a whole job in slices, each on the team that is fastest then. Returns the sum of its losses."""
+        self._tallies.fill(0)
+        limit = (limit or threads.available_threads()) if self._pacer.wants_team(ticks) else 1
+        done = 0
+        while done < ticks:
+            size, count = self._pacer.next_slice(limit)
+            stop, began = min(ticks, done + count), time.perf_counter()
+            self._run_slice(job, size, done, stop)
+            self._pacer.record(size, stop - done, time.perf_counter() - began)
+            done = stop
+            report(done / ticks)
+        return self._total()
+
+    def _run_slice(self, job: np.ndarray, size: int, first: int, stop: int) -> None:
+        if size == 1:
+            self._run(job, 0, 1, first, stop)
+        else:
+            self._flags.fill(0)
+            threads.run_team(
+                size, lambda member: self._run(job, member, size, first, stop), lambda: self._flags[0].fill(1)
+            )
+
+    def _run(self, job: np.ndarray, member: int, size: int, first: int, stop: int) -> None:
+        spare = threads.spare(self.memory.dtype)
+        interpreter.run(job, self.program.ops, self.program.bounds, spare, member, size, first, stop)
+
+    def _total(self) -> float:
+        with np.errstate(all="ignore"):  # a diverged run is the caller's to report
+            return float(self._tallies[:, 0].sum())

@@ -1,0 +1,115 @@
+"""The operations that a program is made of."""
+
+import functools
+import typing
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Kind(IntEnum):
+    # Each member of a team takes its own rows of the chunk.
+    GATHER_FEATURES = auto()  # target = the table's rows, converted and scaled
+    GATHER_TARGETS = auto()
+    SCATTER = auto()  # the job's outputs = source, in the user's units
+    PRODUCT = auto()  # target = finish(source @ weights + bias)
+    PRODUCT_TRANSPOSED = auto()  # the same with weights.T
+    DOTS = auto()  # the same with weights.T, for one row or a few columns
+    ACTIVATE = auto()  # target, slopes = formula(source)
+    FINISH = auto()  # target = finish(target), where no product could do it
+    SOFTMAX = auto()
+    SOFTMAX_BACKWARD = auto()  # deltas go back through the softmax whose output is source
+    NORMALIZE = auto()  # target = source standardised by statistics, with the gain and shift in weights
+    NORMALIZE_BACKWARD = auto()  # target = deltas taken back through it
+    LOSS = auto()  # deltas = the slope of formula(source, target)
+    CROSS_ENTROPY = auto()  # against labels, or the probabilities in target if there is one
+    # Each member takes its own columns of every row.
+    MOMENTS = auto()  # the mean and variance in statistics take in source
+    NORM_GRADIENT = auto()  # the gain's and shift's gradients in statistics take in deltas
+    TRACK = auto()  # the running statistics in weights take in the batch's
+    # Each member takes its own shards, or its own rows of the weights.
+    GRADIENT = auto()  # target += source.T @ deltas, in a separate copy for each shard
+    LEARN = auto()  # update weights by source.T @ deltas, which never leaves the cache
+    UPDATE = auto()  # update weights by deltas, summed over shards; or by source.T @ deltas of one row
+    BARRIER = auto()
+
+
+class Finish(IntEnum):
+    """What a product does to its result before it leaves the registers."""
+
+    NOTHING = 0
+    RECTIFY = 1
+    MASK = 2  # zero where slopes, a ReLU's output, is not positive
+    MULTIPLY = 3  # by slopes
+
+
+class StatisticsRow(IntEnum):
+    """The rows of a normalisation's scratch. The first two lie as `NormRow.MEAN` and `VARIANCE` do."""
+
+    MEAN = 0
+    VARIANCE = 1
+    GAIN_GRADIENT = 2
+    SHIFT_GRADIENT = 3
+
+
+class Operand(NamedTuple):
+    """A matrix, in elements from the start of the device's memory. At 0 there is none."""
+
+    start: int = 0
+    stride: int = 0
+
+    def row(self, index: int) -> "Operand":
+        return Operand(self.start + index * self.stride, self.stride)
+
+
+NONE = Operand()
+
+
+class Treatment(NamedTuple):
+    """How the optimizer treats one segment of the parameters."""
+
+    rate: float = 1.0  # multiplies the learning rate
+    decay: float = 0.0  # multiplies the weight decay
+    l1: float = 0.0
+    l2: float = 0.0
+    tally: int = 0  # the first of one tally for each row's penalty
+
+
+class Op(NamedTuple):
+    """One row of the program's table. `Kind` says which fields it reads."""
+
+    kind: Kind
+    columns: int = 0
+    depth: int = 0  # a product's inner size, or the rows of the weights that are updated
+    formula: int = 0  # a position in the kind's table of formulas
+    finish: Finish = Finish.NOTHING
+    source: Operand = NONE
+    target: Operand = NONE
+    deltas: Operand = NONE
+    slopes: Operand = NONE
+    weights: Operand = NONE
+    bias: Operand = NONE
+    statistics: Operand = NONE
+    shards: int = 1
+    shard_stride: int = 0
+    layer: int = 0
+    settings: tuple[float, float] = (0.0, 0.0)
+    output_weight: float = 1.0
+    reported: int = 1  # 0 for a loss that a later sweep computes again
+    treatment: Treatment = Treatment()
+
+
+def padded(settings: tuple[float, ...], length: int = 2) -> Any:
+    return settings + (0.0,) * (length - len(settings))
+
+
+@functools.cache
+def record_dtype(annotation: Any, real: np.dtype) -> np.dtype:
+    """The NumPy layout of a named tuple, whose floats have the network's precision."""
+    if hasattr(annotation, "_fields"):
+        fields = typing.get_type_hints(annotation).items()
+        return np.dtype([(name, record_dtype(field, real)) for name, field in fields], align=True)
+    if elements := typing.get_args(annotation):
+        return np.dtype((record_dtype(elements[0], real), len(elements)))
+    return real if annotation is float else np.dtype(np.int64)

@@ -1,0 +1,135 @@
+"""Whole programs: a training step, and a pass that predicts or scores."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from .batching import Batching
+from .layout import Layout, Segment
+from .lowering import Link, Lowering, Memory
+from .ops import NONE, Kind, Op, Operand, StatisticsRow, Treatment, padded, record_dtype
+from .stages import Affine, Normalization, Objective
+
+BARRIER = Op(Kind.BARRIER)
+BATCH_WIDE = (Kind.MOMENTS, Kind.NORM_GRADIENT)  # what follows them needs every row of the batch
+
+
+class Program(NamedTuple):
+    """Sweeps, each run on every chunk of a batch, and then the operations that close the batch."""
+
+    ops: np.ndarray
+    bounds: np.ndarray  # sweep i is ops[bounds[i]:bounds[i + 1]]
+    batching: Batching
+    tallies: int  # partial sums of the loss: one for each row of a chunk, then the penalties'
+    gradients: int = 0  # where the shards' gradients lie, each laid out as the parameters are
+
+    @property
+    def sweeps(self) -> int:
+        return len(self.bounds) - 1
+
+
+def assemble(sweeps: list[list[Op]], closing: list[Op], batching: Batching, dtype: np.dtype) -> Program:
+    ops, tallies = [op for sweep in sweeps for op in sweep], batching.chunk_rows
+    for op in closing:
+        ops.append(op._replace(treatment=op.treatment._replace(tally=tallies)))
+        tallies += op.depth if op.treatment.l1 or op.treatment.l2 else 0
+    bounds = np.array([0, *accumulate(map(len, sweeps))], np.int64)
+    return Program(np.array(ops, record_dtype(Op, dtype)), bounds, batching, tallies)
+
+
+def inference(
+    layout: Layout,
+    memory: Memory,
+    chunk_rows: int,
+    *,
+    depth: int | None,
+    objective: Objective | None = None,
+    labels: bool = False,
+) -> Program:
+    """Writes the output of the first `depth` stages, and tallies `objective`. Either may be None."""
+    net = Lowering(layout, memory, chunk_rows, training=False)
+    ops, reached = net.gather(), 0
+    if objective:
+        reached = len(layout.stages) - objective.from_logits
+        ops += net.forward(0, reached) + net.loss(objective, labels=labels)
+    if depth is not None:
+        ops += net.forward(reached, depth) + net.scatter()
+    return assemble([ops], [], Batching(1, 1, chunk_rows), layout.dtype)
+
+
+def training_step(
+    layout: Layout, memory: Memory, batching: Batching, objective: Objective, *, labels: bool
+) -> Program:
+    net = Lowering(layout, memory, batching.chunk_rows, training=True)
+    passes = [
+        *net.gather(),
+        *net.forward(0, len(layout.stages) - objective.from_logits),
+        *net.loss(objective, labels=labels),
+        *net.backward(),
+    ]
+    learning = [op for link in net.links for op in _learning(net, link)]
+    gradients = 0
+    if batching.sharded_gradient:
+        gradients = memory.zeros(batching.shards * layout.size)
+        learning = [op for whole in learning for op in _by_shards(whole, net, gradients, batching.shards)]
+        passes += [op for op in learning if op.kind == Kind.GRADIENT]
+    elif batching.chunk_rows == 1:
+        learning = [_from_one_row(op) for op in learning]
+
+    # The first barrier: the update reads every member's rows. The second: they read its weights.
+    closing = [BARRIER, *(op for op in learning if op.kind != Kind.GRADIENT), BARRIER]
+    return assemble(_sweeps(passes, batching), closing, batching, layout.dtype)._replace(gradients=gradients)
+
+
+def _learning(net: Lowering, link: Link) -> Iterator[Op]:
+    """The operations that change a stage's parameters, when the whole batch is at hand."""
+
+    def learn(segment: Segment, left: Operand, right: Operand, treatment: Treatment) -> Op:
+        op = Op(Kind.LEARN, segment.columns, segment.rows, source=left, deltas=right)
+        return op._replace(weights=net.parameter(segment), treatment=treatment)
+
+    match link.stage:
+        case Affine(bias=bias, l1=l1, l2=l2, trainable=trainable):
+            sides = (link.before.values, link.after.deltas)
+            left, right = reversed(sides) if link.segments[0].transposed else sides
+            yield learn(link.segments[0], left, right, Treatment(rate=trainable, decay=1.0, l1=l1, l2=l2))
+            if bias:
+                yield learn(
+                    link.segments[1], Operand(net.memory.one), link.after.deltas, Treatment(rate=trainable)
+                )
+        case Normalization(width=width, momentum=momentum):
+            op = Op(Kind.UPDATE, width, weights=net.parameter(link.segments[0]), statistics=link.statistics)
+            yield op._replace(depth=2, deltas=link.statistics.row(StatisticsRow.GAIN_GRADIENT))
+            yield op._replace(kind=Kind.TRACK, settings=padded((1 - momentum,)))
+
+
+def _by_shards(op: Op, net: Lowering, gradients: int, shards: int) -> Iterator[Op]:
+    """A LEARN as a gradient for each shard, and an update by their sum."""
+    if op.kind == Kind.LEARN:
+        gradient = Operand(gradients + op.weights.start - net.memory.parameters, op.weights.stride)
+        op = op._replace(shards=shards, shard_stride=net.layout.size)
+        yield op._replace(kind=Kind.GRADIENT, target=gradient)
+        op = op._replace(kind=Kind.UPDATE, source=NONE, deltas=gradient)
+    yield op
+
+
+def _from_one_row(op: Op) -> Op:
+    """One row's gradient is an outer product, which the update forms as it goes."""
+    return op._replace(kind=Kind.UPDATE, deltas=op.deltas._replace(stride=0)) if op.kind == Kind.LEARN else op
+
+
+def _sweeps(passes: list[Op], batching: Batching) -> list[list[Op]]:
+    if batching.chunks == 1:
+        return [
+            [step for op in passes for step in ([BARRIER, op, BARRIER] if op.kind in BATCH_WIDE else [op])]
+        ]
+    # The batch's signals do not fit in memory, so each batch-wide sum gets a sweep that recomputes them.
+    sweeps, rowwise = [], list[Op]()
+    for op in passes:
+        if op.kind in BATCH_WIDE:
+            sweeps.append([*(earlier._replace(reported=0) for earlier in rowwise), BARRIER, op, BARRIER])
+        else:
+            rowwise.append(op)
+    return [*sweeps, rowwise]

@@ -1,0 +1,58 @@
+"""Memory in the code being emitted. Nothing here checks bounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import DTypeLike
+
+from .value import Value, builder, constant, llvm_call, llvm_type
+
+
+class Pointer:
+    """The address of an element. Arithmetic and indices count elements."""
+
+    def __init__(self, llvm: ir.Value, dtype: DTypeLike) -> None:
+        self.dtype: np.dtype = np.dtype(dtype)
+        self.llvm = builder().bitcast(llvm, llvm_type(self.dtype).as_pointer())
+
+    @staticmethod
+    def at(address: Any, dtype: DTypeLike) -> Pointer:
+        return Pointer(builder().inttoptr(address.llvm, cgutils.voidptr_t), dtype)
+
+    @property
+    def address(self) -> Any:
+        return Value(builder().ptrtoint(self.llvm, ir.IntType(64)), np.int64)
+
+    def __add__(self, count: Any) -> Pointer:
+        count = count if isinstance(count, Value) else constant(count, np.int64)
+        return Pointer(builder().gep(self.llvm, [count.llvm]), self.dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.load(index, 1)
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        """Stores a scalar, or a vector from `index` on."""
+        if value.dtype != self.dtype:
+            raise TypeError(f"storing {value.dtype} through a pointer to {self.dtype}")
+        builder().store(value.llvm, self._address(index, value.lanes), align=self.dtype.itemsize)
+
+    def load(self, index: Any, lanes: int) -> Any:
+        # Users' arrays need not be aligned, and an aligned address is no slower for being declared so.
+        return Value(builder().load(self._address(index, lanes), align=1), self.dtype)
+
+    def prefetch(self, index: Any, *, writing: bool = False) -> None:
+        """Asks for the element's cache line. Any address is safe."""
+        access, keep_close, data = (ir.IntType(32)(flag) for flag in (int(writing), 3, 1))
+        address = builder().bitcast((self + index).llvm, cgutils.voidptr_t)
+        llvm_call("llvm.prefetch.p0", ir.VoidType(), address, access, keep_close, data)
+
+    def _address(self, index: Any, lanes: int) -> ir.Value:
+        return builder().bitcast((self + index).llvm, llvm_type(self.dtype, lanes).as_pointer())
+
+
+def stack_array(size: int, dtype: DTypeLike) -> Pointer:
+    return Pointer(cgutils.alloca_once(builder(), llvm_type(np.dtype(dtype)), size=size), dtype)
