@@ -4,7 +4,7 @@ Whether a second thread helps depends on how far apart the cores are and on what
 doing, and both change within seconds. Results do not depend on the team's size, so it is measured.
 """
 
-SLICE_SECONDS = 0.05  # Python sees Ctrl-C between slices
+SLICE_SECONDS = 0.02  # Python sees Ctrl-C between slices
 TRIAL_SECONDS = 0.002
 TRIAL_SHARE = 0.02  # of the time may be lost to trying other sizes
 ASSUMED_FLOPS = 1e10  # until something is measured
@@ -13,9 +13,9 @@ TEAM_SLICE_SECONDS = 5e-4  # the least work that can pay for waking a thread
 
 
 class Pacer:
-    def __init__(self, tick_flops: float, most_members: int) -> None:
+    def __init__(self, tick_flops: float) -> None:
         self._assumed = tick_flops / ASSUMED_FLOPS
-        self._most = max(1, min(most_members, int(tick_flops / TEAM_TICK_FLOPS)))
+        self._most = max(1, int(tick_flops / TEAM_TICK_FLOPS))
         self._tick_seconds: dict[int, float] = {}  # by team size, as last measured
         self._credit = 0.0  # seconds that trials may lose
         self._trials = 0
@@ -43,10 +43,11 @@ class Pacer:
 
     def record(self, size: int, ticks: int, seconds: float) -> None:
         self._credit += TRIAL_SHARE * seconds
-        # A short slice, such as an epoch's last few ticks, is mostly overhead and counts for little.
-        trust = min(1.0, seconds / TRIAL_SECONDS) ** 2
-        known = self._tick_seconds.get(size, seconds / ticks)
-        self._tick_seconds[size] = known + trust * (seconds / ticks - known)
+        measured = seconds / ticks
+        known = self._tick_seconds.get(size, measured)
+        # A short slice, such as an epoch's last few ticks, may be slow from overhead alone.
+        trust = 1.0 if measured < known else min(1.0, seconds / TRIAL_SECONDS) ** 2
+        self._tick_seconds[size] = known + trust * (measured - known)
 
     def _ticks(self, size: int, seconds: float) -> int:
         tick_seconds = self._tick_seconds.get(size, min(self._tick_seconds.values(), default=self._assumed))

@@ -58,7 +58,7 @@ class Workspace:
         ops, batching = program.ops, program.batching
         row_flops = ops["columns"] @ np.where(np.isin(ops["kind"], PRODUCTS), 2 * ops["depth"], PASS_FLOPS)
         self.tick_flops = float(row_flops) * batching.chunk_rows / program.sweeps
-        self._pacer = Pacer(self.tick_flops, batching.shards)
+        self._pacer = Pacer(self.tick_flops)
 
     def job(self, rows: int, batches: int, batch_rows: int, chunks: int, **fields: Any) -> np.ndarray:
         """A `Job` as compiled code takes it. The arrays whose addresses it holds must outlive it."""
@@ -80,7 +80,7 @@ class Workspace:
         limit = (limit or threads.available_threads()) if self._pacer.wants_team(ticks) else 1
         done = 0
         while done < ticks:
-            size, count = self._pacer.next_slice(limit)
+            size, count = self._pacer.next_slice(min(limit, self.program.batching.shards))
             stop, began = min(ticks, done + count), time.perf_counter()
             self._run_slice(job, size, done, stop)
             self._pacer.record(size, stop - done, time.perf_counter() - began)

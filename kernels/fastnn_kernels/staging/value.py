@@ -23,7 +23,6 @@ _INSTRUCTIONS: dict[np.ufunc, tuple[str | None, ...]] = {
     np.divide: ("fdiv", None, None),
     np.floor_divide: (None, "udiv", "udiv"),  # sizes and indices are never negative
     np.remainder: (None, "urem", "urem"),
-    np.negative: ("fneg", "neg", None),
     np.left_shift: (None, "shl", "shl"),
     np.right_shift: (None, "ashr", "lshr"),
     np.bitwise_and: (None, "and_", "and_"),
@@ -31,7 +30,6 @@ _INSTRUCTIONS: dict[np.ufunc, tuple[str | None, ...]] = {
     np.bitwise_xor: (None, "xor", "xor"),
     np.invert: (None, "not_", "not_"),
 }
-_INTRINSICS: dict[np.ufunc, str] = {np.sqrt: "sqrt", np.absolute: "fabs", np.copysign: "copysign"}
 _COMPARISONS: dict[np.ufunc, str] = {
     np.less: "<",
     np.less_equal: "<=",
@@ -78,11 +76,8 @@ class Value(NDArrayOperatorsMixin):
         if ufunc in _COMPARISONS:
             compare = {"f": emit.fcmp_ordered, "i": emit.icmp_signed}.get(dtype.kind, emit.icmp_unsigned)
             return Value(compare(_COMPARISONS[ufunc], *llvm), bool)
-        if ufunc in _INTRINSICS:
-            return _intrinsic(_INTRINSICS[ufunc], operands)
-        if ufunc in (np.minimum, np.maximum):  # one instruction, which gives the second beside a NaN
-            first, second = operands
-            return _select(first < second if ufunc is np.minimum else first > second, first, second)
+        if ufunc in _COMPOSED:
+            return _COMPOSED[ufunc](*operands)
         instruction = _INSTRUCTIONS[ufunc][{"f": 0, "i": 1}.get(dtype.kind, 2)]
         if instruction is None:
             raise TypeError(f"{ufunc.__name__} is not staged for {dtype}")
@@ -162,3 +157,20 @@ def _intrinsic(name: str, operands: Sequence[Value]) -> Value:
     return Value(
         llvm_call(f"llvm.{name}.{suffix}", first.llvm.type, *(x.llvm for x in operands)), first.dtype
     )
+
+
+def _copysign(magnitude: Value, sign: Value) -> Value:
+    bits, sign_bit = f"u{sign.dtype.itemsize}", 1 << (8 * sign.dtype.itemsize - 1)
+    return ((magnitude.view(bits) & (sign_bit - 1)) | (sign.view(bits) & sign_bit)).view(sign.dtype)
+
+
+# Signs are spelled out because CUDA's LLVM has no fneg, fabs or copysign.
+_COMPOSED: dict[np.ufunc, Callable[..., Value]] = {
+    np.sqrt: lambda x: _intrinsic("sqrt", [x]),
+    np.negative: lambda x: -0.0 - x,
+    np.copysign: _copysign,
+    np.absolute: lambda x: _copysign(x, np.zeros_like(x)),
+    # Unlike NumPy's, these give the second operand if either is NaN. That makes them one instruction.
+    np.minimum: lambda x, y: _select(x < y, x, y),
+    np.maximum: lambda x, y: _select(x > y, x, y),
+}

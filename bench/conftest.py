@@ -1,0 +1,96 @@
+"""The race: fastnn and its rivals take turns, and one table at the end gives the ratios."""
+
+import statistics
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import machine
+import pytest
+from rivals import SETTLE_SECONDS, TURN_SECONDS, median_seconds
+
+from fastnn_kernels.cpu import threads, tuning
+
+TURNS = 3
+RESULTS = []
+
+
+class Result(NamedTuple):
+    name: str
+    seconds: float
+    rivals: dict[str, float]  # each at its better thread count
+    against: tuple[str, ...]  # the rivals that the ratio is taken against
+    flops: float | None
+    threads: int
+    barrier: float
+    note: str
+
+
+@pytest.fixture
+def race(benchmark, request):
+    def run(call, rivals=(), *, against=None, flops=None, cores=None, note="", turns=TURNS):
+        cores, times, barriers = cores or threads.available_threads(), defaultdict(list), []
+        calls_a_turn = max(1, min(200, int(2 * TURN_SECONDS / median_seconds(call))))
+        calls = iter(range(turns * calls_a_turn))
+
+        def give_rivals_their_turn():
+            if next(calls) % calls_a_turn == 0:
+                for rival in rivals:
+                    times[rival].append(rival.seconds())
+                    time.sleep(SETTLE_SECONDS)
+                barriers.append(machine.barrier_seconds(cores))
+
+        benchmark.pedantic(call, setup=give_rivals_their_turn, rounds=turns * calls_a_turn)
+        best = {}
+        for rival, seconds in times.items():
+            best[rival.name] = min(statistics.median(seconds), best.get(rival.name, float("inf")))
+        name = request.node.name.removeprefix("test_")
+        compared = tuple(against or best)
+        RESULTS.append(
+            Result(
+                name,
+                benchmark.stats["median"],
+                best,
+                compared,
+                flops,
+                cores,
+                statistics.median(barriers),
+                note,
+            )
+        )
+
+    return run
+
+
+def _time(seconds):
+    unit, size = ("s", 1) if seconds >= 0.9995 else ("ms", 1e-3) if seconds >= 0.9995e-3 else ("µs", 1e-6)
+    return f"{seconds / size:.3g} {unit}"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_unconfigure():
+    if not RESULTS:
+        return
+    peaks = {cores: machine.peak_flops(cores) for cores in {result.threads for result in RESULTS}}
+    rows = [["case", "fastnn", "ratio", "against", "of peak", "barrier", "others", "note"]]
+    for result in RESULTS:
+        fastest = min(result.against, key=result.rivals.get, default=None)
+        rows.append(
+            [
+                result.name,
+                _time(result.seconds),
+                f"{result.rivals[fastest] / result.seconds:.2f}×" if fastest else "",
+                f"{fastest} {_time(result.rivals[fastest])}" if fastest else "",
+                f"{result.flops / result.seconds / peaks[result.threads]:.0%}" if result.flops else "",
+                _time(result.barrier) if result.threads > 1 else "",
+                ", ".join(
+                    f"{name} {_time(seconds)}" for name, seconds in result.rivals.items() if name != fastest
+                ),
+                result.note,
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    peak = ", ".join(f"{flops / 1e9:.0f} GFLOP/s on {cores}" for cores, flops in sorted(peaks.items()))
+    print(f"\nMedians. {tuning.INSTRUCTION_SET}; float32 peak {peak} core(s).")
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

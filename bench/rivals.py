@@ -1,0 +1,80 @@
+"""Contestants that are timed beside fastnn."""
+
+import functools
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import joblib
+
+TURN_SECONDS = 0.1
+SETTLE_SECONDS = 0.12  # OpenBLAS and OpenMP threads spin for a while after their work
+
+
+def median_seconds(call):
+    """Of as many calls as fit in a turn."""
+    times = []
+    while sum(times) < TURN_SECONDS:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+class Local:
+    """A function of this process."""
+
+    def __init__(self, name, call):
+        self.name, self._call = name, call
+
+    def answer(self):
+        return self._call()
+
+    def seconds(self):
+        return median_seconds(self._call)
+
+
+class Peer:
+    """`make(*arguments)` in a process of its own, since JAX fixes its thread count when it starts."""
+
+    def __init__(self, name, cores, make, *arguments):
+        self.name, self._cores, self._recipe = name, cores, (make, *arguments)
+
+    def answer(self):
+        return _process(self._cores).submit(_answer, *self._recipe).result()
+
+    def seconds(self):
+        return _process(self._cores).submit(_seconds, *self._recipe).result()
+
+
+def at_each_thread_count(name, make, *arguments):
+    return [Peer(name, cores, make, *arguments) for cores in sorted({1, joblib.cpu_count()})]
+
+
+@functools.cache
+def _process(cores):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _confine, (cores,))
+
+
+def _confine(cores):
+    import threadpoolctl
+
+    os.environ |= {"OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": str(cores), "JAX_PLATFORMS": "cpu"}
+    threadpoolctl.threadpool_limits(cores)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
+@functools.lru_cache(8)
+def _made(make, *arguments):
+    return make(*arguments)
+
+
+def _answer(*recipe):
+    return _made(*recipe)()
+
+
+def _seconds(*recipe):
+    return median_seconds(_made(*recipe))

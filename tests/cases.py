@@ -1,0 +1,97 @@
+"""Networks and data that several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import fastnn
+from fastnn import SGD, Activation, Adam, BatchNorm, Dense, Dropout, RMSprop
+from fastnn.activations import NAMES
+from fastnn.losses import TRAITS
+
+ACTIVATIONS = [*NAMES, fastnn.LeakyReLU(0.3), fastnn.LeakyReLU(-0.5), fastnn.RandomizedReLU(0.1, 0.4)]
+LOSSES = [*TRAITS, fastnn.Quantile(0.8)]
+OPTIMIZERS = [
+    SGD(0.05),
+    SGD(0.05, weight_decay=0.1),
+    SGD(0.02, momentum=0.9),
+    SGD(0.02, momentum=0.8, nesterov=True, weight_decay=0.1),
+    Adam(0.01),
+    Adam(0.01, 0.5, 0.9, 1e-3, weight_decay=0.1),
+    Adam(0.01, 0.0, 0.0, 1e-2),
+    RMSprop(0.01),
+    RMSprop(0.01, 0.5, 1e-3, weight_decay=0.1),
+    SGD(fastnn.StepDecay(0.1, 3, 0.5)),
+    SGD(fastnn.ExponentialDecay(0.1, 3, 0.5)),
+    Adam(fastnn.WarmUp(fastnn.CosineDecay(0.02, 5, 0.001), 3)),
+]
+# Each goes before a last dense layer. Together they reach every way that stages can meet.
+BODIES = {
+    "no hidden layer": [],
+    "no bias": [Dense(7, "tanh", bias=False)],
+    "penalties": [Dense(18, "relu", l1=0.01), Dense(3, l2=0.02), Dense(9, "tanh", l1=0.003, l2=0.01)],
+    "frozen": [Dense(9, "tanh", l2=0.01, trainable=False), Dense(5, "relu")],
+    "narrow": [Dense(37, "relu"), Dense(2, "sigmoid"), Dense(21, "sigmoid"), Dense(4, "relu")],
+    "dropout": [
+        Dropout(0.2),
+        Dense(19, "relu"),
+        Dropout(0.4),
+        Dense(6, "sigmoid"),
+        Dropout(0.1),
+        Dropout(0.1),
+    ],
+    "chained activations": [Dense(11, "relu"), Activation("sigmoid"), Activation("gelu")],
+    "softmax inside": [Activation("softmax"), Dense(6, "softmax"), Activation("tanh"), Activation("softmax")],
+    "batch norm": [
+        Dense(21, bias=False),
+        BatchNorm(),
+        Activation("relu"),
+        Dense(5, "relu"),
+        BatchNorm(momentum=0.5),
+    ],
+    "batch norm first": [BatchNorm(epsilon=0.1), Dropout(0.3), BatchNorm()],
+    "standardize": [fastnn.Standardize(), Dense(5, "tanh")],
+    "min-max": [fastnn.MinMax(), Dense(5, "tanh")],
+}
+
+
+def last_layer(loss, units):
+    return Dense(units, (loss in TRAITS and TRAITS[loss].needs) or "identity")
+
+
+def examples(rows, inputs, outputs, loss="mse", seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, inputs))
+    if loss == "cross_entropy":
+        return X, rng.integers(outputs, size=rows)
+    if loss == "binary_cross_entropy":
+        return X, rng.integers(2, size=(rows, outputs))
+    return X, rng.poisson(2, (rows, outputs)) if loss == "poisson" else 1.5 * rng.normal(size=(rows, outputs))
+
+
+def classifier(*hidden, classes=3, seed=0, dtype="float32", optimizer="adam", **settings):
+    layers = hidden or [Dense(8, "relu")]
+    model = fastnn.Sequential([*layers, Dense(classes, "softmax")], seed=seed, dtype=dtype)
+    return fastnn.Trainer(model, "cross_entropy", optimizer, **settings)
+
+
+def regressor(*layers, seed=0, dtype="float32", optimizer="adam", loss="mse", **settings):
+    return fastnn.Trainer(
+        fastnn.Sequential(layers or [Dense(1)], seed=seed, dtype=dtype), loss, optimizer, **settings
+    )
+
+
+def assert_same_weights(first, second):
+    first, second = (x if isinstance(x, list) else x.get_weights() for x in (first, second))
+    assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
+
+
+def python(source, *arguments, **environment):
+    """Runs a program in a new process, and returns what it printed."""
+    command = [sys.executable, *(["-c", textwrap.dedent(source)] if source else []), *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

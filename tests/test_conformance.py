@@ -1,0 +1,117 @@
+"""Every component follows the reference for ten steps, on shapes that fill no vector or tile."""
+
+import numpy as np
+import pytest
+from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, examples, last_layer
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastnn
+from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
+from fastnn_kernels.plan import batching
+
+TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
+both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
+GENTLE = SGD(0.02, momentum=0.5)
+
+
+def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GENTLE, epochs=2, **fit):
+    results = []
+    for device in ("cpu", "numpy"):
+        model = fastnn.Sequential(layers, seed=1, dtype=dtype)
+        trainer = fastnn.Trainer(model, loss, optimizer, batch_size=batch_size, device=device)
+        history = trainer.fit(X, y, epochs=epochs, **fit)
+        results.append([*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"]])
+        results[-1] += [model.predict(X, layer=layer, device=device) for layer in range(len(layers))]
+    for ours, reference in zip(*results, strict=True):
+        np.testing.assert_allclose(
+            ours, reference, rtol=0, atol=TOLERANCES[dtype] * max(1, np.abs(reference).max())
+        )
+
+
+def five_batches(batch_size, inputs, outputs, loss="mse"):
+    return examples(5 * batch_size - batch_size // 3, inputs, outputs, loss)
+
+
+@both_dtypes
+@pytest.mark.parametrize("batch_size", [1, 13])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activation(activation, batch_size, dtype):
+    layers = [Dense(19, activation, init="random_uniform"), Dense(3, activation, init="random_uniform")]
+    assert_follows_reference(layers, "huber", *five_batches(batch_size, 5, 3), dtype, batch_size)
+
+
+@both_dtypes
+@pytest.mark.parametrize(("batch_size", "outputs"), [(1, 3), (11, 2), (23, 21), (101, 5)])
+@pytest.mark.parametrize("loss", LOSSES, ids=str)
+def test_loss(loss, batch_size, outputs, dtype):
+    X, y = five_batches(batch_size, 6, outputs, loss)
+    weights = np.random.default_rng(1).uniform(0, 2, len(X))
+    layers = [Dense(17, "tanh"), last_layer(loss, outputs)]
+    assert_follows_reference(layers, loss, X, y, dtype, batch_size, sample_weight=weights)
+
+
+@both_dtypes
+def test_cross_entropy_against_probabilities(dtype):
+    X, _ = five_batches(9, 4, 19)
+    y = np.random.default_rng(0).dirichlet(np.ones(19), len(X))
+    assert_follows_reference([Dense(19, "softmax")], "cross_entropy", X, y, dtype, 9)
+
+
+@both_dtypes
+@pytest.mark.parametrize("batch_size", [1, 14, 107])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=range(len(OPTIMIZERS)))
+def test_optimizer(optimizer, batch_size, dtype):
+    layers = [Dense(21, "tanh", l2=0.01), Dense(2)]
+    assert_follows_reference(layers, "mse", *five_batches(batch_size, 7, 2), dtype, batch_size, optimizer)
+
+
+@both_dtypes
+@pytest.mark.parametrize("batch_size", [1, 15, 110, 1100])
+@pytest.mark.parametrize("body", BODIES)
+def test_layers(body, batch_size, dtype):
+    if batch_size == 1 and "batch norm" in body:
+        batch_size = 5
+    X, y = five_batches(batch_size, 18, 3, "cross_entropy")
+    assert_follows_reference([*BODIES[body], Dense(3, "softmax")], "cross_entropy", X, y, dtype, batch_size)
+
+
+@both_dtypes
+def test_target_scale_and_validation(dtype):
+    X, y = examples(90, 3, 18)
+    layers = [fastnn.Standardize(), Dense(18), fastnn.TargetScale()]
+    assert_follows_reference(layers, "mse", 1e4 + X, 50 + 9 * y, dtype, 14, validation=0.25)
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(9, 3), (70, 70), (530, 530)])
+def test_layers_larger_than_a_cache_block(rows, batch_size):
+    layers = [Dense(531, "relu"), Dense(300, "tanh"), Dense(277)]
+    assert_follows_reference(layers, "mse", *examples(rows, 263, 277), "float64", batch_size)
+
+
+@pytest.mark.parametrize("body", ["batch norm", "dropout"])
+def test_a_batch_of_many_small_chunks(body, monkeypatch):
+    monkeypatch.setattr(batching, "MAX_CHUNK_ROWS", 7)
+    assert_follows_reference([*BODIES[body], Dense(2)], "mse", *examples(65, 6, 2), "float64", 32)
+
+
+widths = st.integers(2, 70)
+hidden_layers = st.one_of(
+    st.builds(Dense, widths, st.sampled_from(["relu", "tanh", "identity", "softmax"]), bias=st.booleans()),
+    st.sampled_from([Dropout(0.25), BatchNorm(), Activation("relu"), Activation("gelu")]),
+)
+
+
+@given(
+    st.lists(hidden_layers, max_size=4),
+    widths,
+    widths,
+    st.integers(3, 150),
+    st.integers(3, 300),
+    st.sampled_from(LOSSES),
+)
+def test_random_network(hidden, inputs, outputs, batch_size, rows, loss):
+    X, y = examples(min(rows, 10 * batch_size), inputs, outputs, loss)
+    assert_follows_reference(
+        [*hidden, last_layer(loss, outputs)], loss, X, y, "float64", batch_size, SGD(1e-3), epochs=1
+    )

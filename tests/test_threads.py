@@ -1,0 +1,121 @@
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+from cases import BODIES, assert_same_weights, classifier, examples
+
+from fastnn import Dense
+from fastnn_kernels.cpu import interpreter, threads
+from fastnn_kernels.cpu.pacing import Pacer
+
+
+def trained(body="dropout", batch_size=50, threads=2, dtype="float32"):
+    trainer = classifier(
+        *BODIES[body], Dense(70, "relu", l2=1e-3), batch_size=batch_size, threads=threads, dtype=dtype
+    )
+    X, y = examples(min(2900, 7 * batch_size + 1), 18, 3, "cross_entropy")
+    return trainer.fit(X, y, epochs=2, validation=(X, y)), trainer.model.get_weights()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("batch_size", [7, 50, 210, 2500])
+@pytest.mark.parametrize("body", ["dropout", "batch norm", "narrow", "penalties"])
+def test_one_seed_gives_the_same_bits_on_any_team(body, batch_size, dtype, whole_teams):
+    history, weights = trained(body, batch_size, 1, dtype)
+    for size in (2, 3):
+        shared_history, shared_weights = trained(body, batch_size, size, dtype)
+        assert shared_history == history
+        assert_same_weights(shared_weights, weights)
+    assert set(whole_teams) == {1, 2, 3}
+
+
+def test_prediction_and_evaluation_do_not_depend_on_threads():
+    X, y = examples(30_000, 40, 3, "cross_entropy")
+    trainers = [classifier(Dense(100, "tanh"), threads=count) for count in (1, 3)]
+    assert trainers[0].evaluate(X, y) == trainers[1].evaluate(X, y)
+    model = trainers[0].model
+    np.testing.assert_array_equal(model.predict(X, threads=1), model.predict(X, threads=3))
+    np.testing.assert_array_equal(model.predict(X)[777:778], model.predict(X[777:778]))
+
+
+def test_fits_in_several_threads_do_not_disturb_each_other(whole_teams):
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(lambda _: trained(), range(8))
+    assert all(other[0] == first[0] for other in others)
+
+
+def test_one_model_predicts_from_several_threads():
+    model, (X, _) = classifier().model, examples(4000, 5, 3)
+    expected = model.predict(X)
+    with ThreadPoolExecutor(4) as pool:
+        parts = list(pool.map(model.predict, np.split(X, 200)))
+    np.testing.assert_array_equal(np.concatenate(parts), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_trains_with_a_team(whole_teams):
+    history, _ = trained()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(trained).get(60)[0] == history
+
+
+def test_a_member_that_fails_does_not_hang_its_team(whole_teams, monkeypatch):
+    run = interpreter.run
+
+    def fail_in_a_worker(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise MemoryError
+        run(*arguments)
+
+    monkeypatch.setattr(interpreter, "run", fail_in_a_worker)
+    with pytest.raises(MemoryError):
+        trained()
+
+
+@pytest.mark.parametrize("batch_size", [1, 256, None])
+def test_ctrl_c_ends_the_epoch_under_way_and_undoes_it(batch_size):
+    """The epoch would take minutes, and with no batch size it is one step."""
+    trainer = classifier(Dense(2000, "relu"), Dense(2000, "relu"), batch_size=batch_size)
+    X, y = np.broadcast_to(np.float32(1), (2_000_000, 2)), np.zeros(2_000_000, np.int8)
+    trainer.fit(X[:4], y[:4], epochs=1)
+    before = trainer.model.get_weights()
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(X, y, epochs=1)
+    time.sleep(0.05)  # a member that was still running would write
+    assert_same_weights(trainer.model, before)
+
+
+@pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS"])
+def test_the_environment_limits_threads(variable, monkeypatch):
+    monkeypatch.setenv(variable, "1")
+    assert threads.available_threads() == 1
+
+
+def test_threadpoolctl_limits_threads():
+    if not threadpoolctl.ThreadpoolController().select(user_api="blas"):
+        pytest.skip("threadpoolctl controls nothing here")
+    with threadpoolctl.threadpool_limits(1):
+        assert threads.available_threads() == 1
+
+
+def test_the_team_follows_measured_speed():
+    pacer = Pacer(tick_flops=1e7)
+    for tick_seconds in (
+        {1: 1e-4, 2: 5e-5, 4: 3e-5},
+        {1: 1e-4, 2: 8e-5, 4: 9e-4},
+        {1: 1e-4, 2: 5e-5, 4: 3e-5},
+    ):
+        spent = done = 0
+        while spent < 10:
+            size, ticks = pacer.next_slice(4)
+            pacer.record(size, ticks, ticks * tick_seconds[size])
+            spent, done = spent + ticks * tick_seconds[size], done + ticks
+        assert done * min(tick_seconds.values()) > 0.9 * spent
