@@ -5,11 +5,11 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-import machine
 import pytest
-from rivals import SETTLE_SECONDS, TURN_SECONDS, median_seconds
 
+import machine
 from fastnn_kernels.cpu import threads, tuning
+from rivals import SETTLE_SECONDS, TURN_SECONDS, median_seconds
 
 TURNS = 3
 RESULTS = []
@@ -47,16 +47,7 @@ def race(benchmark, request):
         name = request.node.name.removeprefix("test_")
         compared = tuple(against or best)
         RESULTS.append(
-            Result(
-                name,
-                benchmark.stats["median"],
-                best,
-                compared,
-                flops,
-                cores,
-                statistics.median(barriers),
-                note,
-            )
+            Result(name, benchmark.stats["median"], best, compared, flops, cores, statistics.median(barriers), note)
         )
 
     return run
@@ -83,9 +74,7 @@ def pytest_unconfigure():
                 f"{fastest} {_time(result.rivals[fastest])}" if fastest else "",
                 f"{result.flops / result.seconds / peaks[result.threads]:.0%}" if result.flops else "",
                 _time(result.barrier) if result.threads > 1 else "",
-                ", ".join(
-                    f"{name} {_time(seconds)}" for name, seconds in result.rivals.items() if name != fastest
-                ),
+                ", ".join(f"{name} {_time(seconds)}" for name, seconds in result.rivals.items() if name != fastest),
                 result.note,
             ]
         )

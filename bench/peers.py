@@ -20,11 +20,7 @@ def pytorch(workload):
 
     torch.manual_seed(0)
     X, y = map(torch.from_numpy, workload.data())
-    layers = [
-        layer
-        for sizes in pairwise(workload.sizes)
-        for layer in (torch.nn.Linear(*sizes), torch.nn.ReLU(True))
-    ]
+    layers = [layer for sizes in pairwise(workload.sizes) for layer in (torch.nn.Linear(*sizes), torch.nn.ReLU(True))]
     model = torch.nn.Sequential(*layers[:-1])
     for layer in layers[::2]:
         torch.nn.init.xavier_uniform_(layer.weight)
@@ -52,17 +48,13 @@ def jax(workload):
     X, y = map(jax.numpy.asarray, workload.data())
     rng, adam = np.random.default_rng(0), optax.adam(1e-3)
     start = jax.nn.initializers.glorot_uniform()
-    layers = [
-        (start(jax.random.key(0), sizes), jax.numpy.zeros(sizes[1])) for sizes in pairwise(workload.sizes)
-    ]
+    layers = [(start(jax.random.key(0), sizes), jax.numpy.zeros(sizes[1])) for sizes in pairwise(workload.sizes)]
     state = (layers, adam.init(layers))
 
     def loss(layers, x, labels):
         for weights, bias in layers[:-1]:
             x = jax.nn.relu(x @ weights + bias)
-        return optax.softmax_cross_entropy_with_integer_labels(
-            x @ layers[-1][0] + layers[-1][1], labels
-        ).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(x @ layers[-1][0] + layers[-1][1], labels).mean()
 
     @jax.jit
     def scan(state, X, y, batches):

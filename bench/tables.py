@@ -21,8 +21,7 @@ def fashion_mnist():
         return np.frombuffer(gzip.decompress(_path(f"{name}-ubyte.gz").read_bytes()), np.uint8, offset=header)
 
     return [
-        (read(f"{part}-images-idx3", 16).reshape(-1, 784), read(f"{part}-labels-idx1", 8))
-        for part in ("train", "t10k")
+        (read(f"{part}-images-idx3", 16).reshape(-1, 784), read(f"{part}-labels-idx1", 8)) for part in ("train", "t10k")
     ]
 
 
@@ -35,10 +34,7 @@ def letters():
 def california():
     """The numeric columns as they are, less the rows with gaps. A random fifth is the test set."""
     frame = (
-        pd.read_csv(_path("california_housing.csv.gz"))
-        .select_dtypes("number")
-        .dropna()
-        .sample(frac=1, random_state=0)
+        pd.read_csv(_path("california_housing.csv.gz")).select_dtypes("number").dropna().sample(frac=1, random_state=0)
     )
     y, X, cut = frame.pop("median_house_value"), frame, len(frame) // 5
     return (X[cut:], y[cut:]), (X[:cut], y[:cut])

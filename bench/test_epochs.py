@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
+
 from peers import PEERS
 from rivals import Local, at_each_thread_count
 from workloads import WORKLOADS
@@ -20,9 +21,7 @@ def test_epoch(name, race):
     X, y = workload.data()
     ours = epochs_of(workload.trainer(), X, y)
     reference = Local("reference", epochs_of(workload.trainer(device="numpy"), X, y))
-    peers = [
-        peer for label, make in INSTALLED.items() for peer in at_each_thread_count(label, make, workload)
-    ]
+    peers = [peer for label, make in INSTALLED.items() for peer in at_each_thread_count(label, make, workload)]
 
     first_loss = ours()
     assert first_loss == pytest.approx(reference.answer(), rel=0.02)

@@ -2,20 +2,18 @@
 
 import numpy as np
 import pytest
-from rivals import Local
-from workloads import Workload
 
 import fastnn
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
+from rivals import Local
+from workloads import Workload
 
 BASE = Workload((40, 96, 48, 10), 64, 16_000)
 X, LABELS = BASE.data()
 COUNTS = np.eye(10, dtype=np.float32)[LABELS]
 
 
-def epoch(
-    block=lambda units: [Dense(units, "relu")], first=(), last="softmax", *, X=X, dtype="float32", **settings
-):
+def epoch(block=lambda units: [Dense(units, "relu")], first=(), last="softmax", *, X=X, dtype="float32", **settings):
     layers = [*first, *(layer for units in BASE.sizes[1:-1] for layer in block(units)), Dense(10, last)]
     loss, optimizer = settings.pop("loss", "cross_entropy"), settings.pop("optimizer", "adam")
     model = fastnn.Sequential(layers, seed=0, dtype=dtype)

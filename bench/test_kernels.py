@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import threadpoolctl
-from rivals import Local
 
 import fastnn_kernels as kernels
 from fastnn.backends.reference.functions import ACTIVATIONS, LOSSES
+from rivals import Local
 
 
 @pytest.fixture
@@ -27,10 +27,7 @@ def normal(*shapes):
 def test_matmul(shape, against_numpy):
     rows, inputs, units = map(int, shape.split("x"))
     x, weights, bias = normal((rows, inputs), (inputs, units), units)
-    ours, reference = (
-        lambda: kernels.matmul(x, weights, bias, relu=True),
-        lambda: np.maximum(x @ weights + bias, 0),
-    )
+    ours, reference = (lambda: kernels.matmul(x, weights, bias, relu=True), lambda: np.maximum(x @ weights + bias, 0))
     np.testing.assert_allclose(ours(), reference(), atol=1e-3)
     against_numpy(ours, reference, 2 * rows * inputs * units)
 
@@ -63,6 +60,5 @@ def test_sgd_update(against_numpy):
     kernels.sgd_update(weights, gradient, 0.01)
     np.testing.assert_allclose(weights, expected, atol=1e-6)
     against_numpy(
-        lambda: kernels.sgd_update(weights, gradient, 0.01),
-        lambda: np.subtract(weights, 0.01 * gradient, weights),
+        lambda: kernels.sgd_update(weights, gradient, 0.01), lambda: np.subtract(weights, 0.01 * gradient, weights)
     )

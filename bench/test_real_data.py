@@ -1,9 +1,9 @@
 """Whole fits on real data, from a new model to the last epoch, with their scores on held-out rows."""
 
 import pytest
-import tables
 
 import fastnn
+import tables
 from fastnn import Dense, Standardize
 
 TASKS = {

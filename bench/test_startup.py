@@ -19,8 +19,6 @@ assert model.predict([[0], [1]]).argmax(1).tolist() == [0, 1]
 def test_first_fit(cache, race, tmp_path):
     def start():
         folder = tempfile.mkdtemp(dir=tmp_path) if cache == "compiling" else str(tmp_path)
-        subprocess.run(
-            [sys.executable, "-c", PROGRAM], env=os.environ | {"NUMBA_CACHE_DIR": folder}, check=True
-        )
+        subprocess.run([sys.executable, "-c", PROGRAM], env=os.environ | {"NUMBA_CACHE_DIR": folder}, check=True)
 
     race(start, cores=1)

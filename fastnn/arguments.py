@@ -28,9 +28,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     value = float(value)
     on_an_open_end = (value == low and ends[0] == "(") or (value == high and ends[1] == ")")
     if not math.isfinite(value) or not low <= value <= high or on_an_open_end:
-        raise ValueError(
-            f"{name} must be a finite number in {ends[0]}{low:g}, {high:g}{ends[1]}, not {value}"
-        )
+        raise ValueError(f"{name} must be a finite number in {ends[0]}{low:g}, {high:g}{ends[1]}, not {value}")
     return value
 
 

@@ -13,6 +13,7 @@ from fastnn_kernels.plan.stages import Objective
 
 from . import schedules
 from .backends.protocol import Dataset, Pass
+from .data.tables import all_finite
 from .network import Network, Stream, generator
 from .optimizers import Optimizer
 
@@ -29,96 +30,97 @@ class Settings(NamedTuple):
     optimizer: Optimizer
     batch_size: int | None
     shuffle: bool
-    device: str
     threads: int | None
 
 
 class Descent:
+    """What an optimizer remembers."""
+
     def __init__(self, network: Network, seed: int) -> None:
         self.network = network
         self.steps = self.epochs = 0
-        self.formula = "sgd"  # whose moments these are
-        self.moments = self._zero_moments()
-        self._noise_key, self._shuffle_key = map(
-            int, generator(seed, Stream.TRAINING).integers(2**32, size=2)
-        )
-        self._saved: list[np.ndarray] = []
+        self.noise_key, self.shuffle_key = map(int, generator(seed, Stream.TRAINING).integers(2**32, size=2))
+        self._reset("sgd")
 
     def use(self, formula: str) -> None:
         """Another rule's moments and count of steps mean nothing to this one."""
         if formula != self.formula:
-            self.formula, self.steps = formula, 0
-            self.moments, self._saved = self._zero_moments(), []
+            self._reset(formula)
+
+    def save(self) -> None:
+        self._saved[0], self._saved[1:] = self.network.parameters, self.moments
+
+    def undo(self) -> None:
+        self.network.parameters[...], self.moments[...] = self._saved[0], self._saved[1:]
+
+    def is_finite(self) -> bool:
+        return all_finite(self.network.parameters) and all_finite(self.moments)
+
+    def _reset(self, formula: str) -> None:
+        layout, count = self.network.layout, moment_count(RULES[formula])
+        self.formula, self.steps = formula, 0
+        self.moments = aligned_zeros((count, layout.size), layout.dtype)
+        self._saved = np.empty((1 + count, layout.size), layout.dtype)
+
+
+class Course:
+    """A descent over one dataset, on one device."""
+
+    def __init__(self, descent: Descent, device: str, data: Dataset, held_out: Dataset | None = None) -> None:
+        self.descent, self.validates = descent, held_out is not None
+        backend, self._rows = descent.network.backend(device), data.rows
+        self._training, self._validation = backend.open(data), held_out and backend.open(held_out)
+        self._first_loss = math.inf
 
     def advance(
-        self,
-        data: Dataset,
-        settings: Settings,
-        *,
-        moment: str,
-        held_out: Dataset | None = None,
-        first_loss: float = math.inf,
-        report: Callable[[float], None] = lambda fraction: None,
+        self, settings: Settings, moment: str, report: Callable[[float], None] = lambda fraction: None
     ) -> tuple[float, float | None]:
-        """One pass over `data`: its loss, and then that of `held_out`. `moment` names it in an error."""
-        plan = self._plan(data.rows, settings)
-        live = [self.network.parameters, self.moments]
-        self._saved = self._saved or [np.empty_like(array) for array in live]
-        _copy(live, self._saved)
+        """One pass over the data: its loss, and then that of the held-out rows. `moment` names it in an error."""
+        descent, plan, val_loss = self.descent, self._plan(settings), None
+        descent.save()
         try:
-            loss = self.network.backend(settings.device).train(data, plan, settings.threads, report)
-            _require(math.isfinite(loss), moment, f"the loss is {loss}")
-            _require(
-                abs(loss) < HOPELESS_GROWTH * max(1, abs(first_loss)), moment, f"the loss grew to {loss:.3g}"
-            )
-            _require(all(np.isfinite(array).all() for array in live), moment, "an update overflowed")
-            held_loss = None if held_out is None else self.loss(held_out, settings)
-            _require(math.isfinite(held_loss or 0), moment, f"the validation loss is {held_loss}")
+            loss = self._training.train(plan, settings.threads, report)
+            if not abs(loss) < HOPELESS_GROWTH * self._first_loss:
+                raise _diverged(moment, f"the loss reached {loss:.3g}")
+            if not descent.is_finite():
+                raise _diverged(moment, "an update overflowed")
+            if self._validation:
+                val_loss = (
+                    self._validation.infer(None, settings.objective, settings.threads)[1] + descent.network.penalty()
+                )
+                if not math.isfinite(val_loss):
+                    raise _diverged(moment, f"the validation loss reached {val_loss}")
         except BaseException:
-            _copy(self._saved, live)
+            descent.undo()
             raise
-        self.steps += plan.batches
-        return loss, held_loss
+        descent.steps += plan.batches
+        if self._first_loss == math.inf:
+            self._first_loss = max(1, abs(loss))
+        return loss, val_loss
 
-    def loss(self, data: Dataset, settings: Settings) -> float:
-        backend = self.network.backend(settings.device)
-        return backend.infer(data, None, settings.objective, settings.threads)[1] + self.network.penalty()
-
-    def _plan(self, rows: int, settings: Settings) -> Pass:
-        rule = settings.optimizer.rule()
-        self.use(rule.formula)
+    def _plan(self, settings: Settings) -> Pass:
+        descent, rows, rule = self.descent, self._rows, settings.optimizer.rule()
+        descent.use(rule.formula)
         batch_rows = min(rows, settings.batch_size or rows)
         batches = -(-rows // batch_rows)
-        if self.network.normalizes_batches and rows % batch_rows == 1:
+        if descent.network.normalizes_batches and rows % batch_rows == 1:
             batches -= 1  # one row has no variance, so it joins the batch before it
-        rates = schedules.rates(settings.optimizer.learning_rate, self.steps, batches)
         shuffled = settings.shuffle and batches > 1
-        shuffle_key = (self._shuffle_key + self.epochs * GOLDEN) % 2**32 if shuffled else None
         return Pass(
             settings.objective,
             rule,
-            self.moments,
+            descent.moments,
             batches,
             batch_rows,
-            rates,
-            self.steps,
-            self._noise_key,
-            shuffle_key,
+            schedules.rates(settings.optimizer.learning_rate, descent.steps, batches),
+            descent.steps,
+            descent.noise_key,
+            (descent.shuffle_key + descent.epochs * GOLDEN) % 2**32 if shuffled else None,
         )
 
-    def _zero_moments(self) -> np.ndarray:
-        layout = self.network.layout
-        return aligned_zeros((moment_count(RULES[self.formula]), layout.size), layout.dtype)
 
-
-def _copy(sources: list[np.ndarray], targets: list[np.ndarray]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target[...] = source
-
-
-def _require(condition: bool, moment: str, symptom: str) -> None:
-    if not condition:
-        raise DivergenceError(
-            f"training diverged in {moment}: {symptom}. The weights and the optimizer are as they were before it. "
-            "Lower the learning rate, or scale the data with Standardize() and TargetScale()."
-        )
+def _diverged(moment: str, symptom: str) -> DivergenceError:
+    return DivergenceError(
+        f"training diverged in {moment}: {symptom}. The weights and the optimizer are as they were before it. "
+        "Lower the learning rate, or scale the data with Standardize() and TargetScale()."
+    )

@@ -1,13 +1,11 @@
 """The loop over epochs, with its history, early stopping, callbacks and progress."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .backends.protocol import Dataset
-from .descent import Descent, Settings
+from .descent import Course, Settings
 from .history import Epoch, History
 from .progress import Progress
 
@@ -37,31 +35,24 @@ class Patience:
 
 
 def run_epochs(
-    descent: Descent,
-    next_epoch: Callable[[], tuple[Dataset, Settings]],
+    course: Course,
+    settings: Callable[[], Settings],
     *,
     epochs: int,
-    held_out: Dataset | None = None,
     patience: int | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool | None = False,
     trainer: Any = None,
 ) -> History:
-    """`next_epoch` is asked before each epoch, so that a callback can change the settings."""
-    history = History(loss=[]) if held_out is None else History(loss=[], val_loss=[])
-    best = None if patience is None else Patience(patience, descent.network.parameters)
+    """`settings` is asked before each epoch, so that a callback can change them."""
+    history = History(loss=[], val_loss=[]) if course.validates else History(loss=[])
+    best = None if patience is None else Patience(patience, course.descent.network.parameters)
     callbacks = [best, *callbacks] if best else callbacks
     losses, bar = history["loss"], Progress(epochs, "epochs", progress)
     try:
         for number in range(1, epochs + 1):
-            loss, val_loss = descent.advance(
-                *next_epoch(),
-                moment=f"epoch {number}",
-                held_out=held_out,
-                first_loss=losses[0] if losses else math.inf,
-                report=lambda fraction: bar.show(len(losses) + fraction),
-            )
-            descent.epochs += 1
+            loss, val_loss = course.advance(settings(), f"epoch {number}", lambda part: bar.show(len(losses) + part))
+            course.descent.epochs += 1
             losses.append(loss)
             if val_loss is not None:
                 history["val_loss"].append(val_loss)

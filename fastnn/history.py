@@ -31,9 +31,7 @@ class History(dict[str, list[float]]):
         ax = ax or pyplot.subplots()[1]
         for key, label in (("loss", "training"), ("val_loss", "validation")):
             if losses := self.get(key):
-                ax.plot(
-                    range(1, len(losses) + 1), losses, label=label, marker="." if len(losses) < 30 else None
-                )
+                ax.plot(range(1, len(losses) + 1), losses, label=label, marker="." if len(losses) < 30 else None)
         if self.best_epoch is not None:
             ax.axvline(self.best_epoch, color="grey", linestyle=":", label="best epoch")
         ax.set(xlabel="epoch", ylabel="loss")

@@ -8,9 +8,7 @@ Initializer = Callable[[np.random.Generator, int, int], np.ndarray]
 
 
 def _uniform(variance: Callable[[int, int], float]) -> Initializer:
-    return lambda rng, inputs, units: (
-        rng.uniform(-1, 1, (inputs, units)) * (3 * variance(inputs, units)) ** 0.5
-    )
+    return lambda rng, inputs, units: rng.uniform(-1, 1, (inputs, units)) * (3 * variance(inputs, units)) ** 0.5
 
 
 def _normal(variance: Callable[[int, int], float]) -> Initializer:

@@ -55,6 +55,4 @@ def objective(loss: LossLike, outputs: int) -> Objective:
     if isinstance(loss, Quantile):
         return Objective("quantile", (loss.q,), output_weight=1 / outputs)
     averages_outputs, needs = TRAITS[loss]
-    return Objective(
-        loss, from_logits=needs is not None, output_weight=1 / outputs if averages_outputs else 1.0
-    )
+    return Objective(loss, from_logits=needs is not None, output_weight=1 / outputs if averages_outputs else 1.0)

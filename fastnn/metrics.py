@@ -11,9 +11,11 @@ from .network import Network
 BLOCK_OUTPUTS = 1 << 21
 
 
-def evaluate(network: Network, data: Dataset, settings: Settings, last_activation: str) -> dict[str, float]:
+def evaluate(
+    network: Network, data: Dataset, settings: Settings, device: str, last_activation: str
+) -> dict[str, float]:
     assert data.targets is not None
-    objective, backend = settings.objective, network.backend(settings.device)
+    objective, backend = settings.objective, network.backend(device)
     kind = objective.formula
     classifies = kind in ("cross_entropy", "binary_cross_entropy") or last_activation == "threshold"
     loss, correct, squared_errors, log_factorials = 0.0, 0.0, np.zeros(network.outputs), 0.0
@@ -23,7 +25,7 @@ def evaluate(network: Network, data: Dataset, settings: Settings, last_activatio
         rows = np.arange(start, min(start + block_rows, data.rows))
         rows = rows if data.subset is None else data.subset[rows]
         depth = len(network.layout.stages)
-        outputs, block_loss = backend.infer(data._replace(subset=rows), depth, objective, settings.threads)
+        outputs, block_loss = backend.open(data._replace(subset=rows)).infer(depth, objective, settings.threads)
         targets = data.targets[rows]
         loss += block_loss * len(rows) / data.rows
         if kind == "cross_entropy":
@@ -52,7 +54,5 @@ def evaluate(network: Network, data: Dataset, settings: Settings, last_activatio
 
 def _r2(mean_squared_errors: np.ndarray, variances: np.ndarray) -> float:
     """Averaged over the outputs. A constant target scores 1 if it is met exactly, and 0 if not."""
-    unexplained = np.divide(
-        mean_squared_errors, variances, out=np.sign(mean_squared_errors), where=variances > 0
-    )
+    unexplained = np.divide(mean_squared_errors, variances, out=np.sign(mean_squared_errors), where=variances > 0)
     return float(1 - unexplained.mean())

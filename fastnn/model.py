@@ -89,12 +89,10 @@ class Sequential:
             index = layer % len(self._layers)
         data = network.scaled(Dataset(features), targets=index == network.target_scaler)
         backend, threads = network.backend(device), optional_count("threads", threads)
-        outputs, _ = backend.infer(data, network.depths[index + 1], None, threads)
+        outputs, _ = backend.open(data).infer(network.depths[index + 1], None, threads)
         if np.isnan(outputs.max()):
             row = int(np.isnan(outputs).any(1).argmax())
-            raise ValueError(
-                f"{cell('X', (row,))} overflows {self._dtype} inside the network, which gives NaN"
-            )
+            raise ValueError(f"{cell('X', (row,))} overflows {self._dtype} inside the network, which gives NaN")
         self._adopt(network)
         return outputs
 
@@ -116,9 +114,7 @@ class Sequential:
         own = sum(map(len, views))
         choices = {own + 2 * len(scalers): scalers for scalers in ({}, network.scalers, network.statistics)}
         if len(arrays) not in choices:
-            raise ValueError(
-                f"the model has {own + 2 * len(network.statistics)} arrays, but {len(arrays)} were given"
-            )
+            raise ValueError(f"the model has {own + 2 * len(network.statistics)} arrays, but {len(arrays)} were given")
 
         remaining, statistics, changes = iter(enumerate(arrays)), {}, []
         for index, layer in enumerate(self._layers):
@@ -143,36 +139,25 @@ class Sequential:
         print(self)
 
     def __str__(self) -> str:
-        return summary_table(
-            self._layers, self._built() if self._inputs and self._layers else None, self._dtype
-        )
+        return summary_table(self._layers, self._built() if self._inputs and self._layers else None, self._dtype)
 
     def __repr__(self) -> str:
         return f"Sequential({list(self._layers)}, inputs={self._inputs}, seed={self._seed}, dtype='{self._dtype}')"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {
-            "layers": self._layers,
-            "inputs": self._inputs,
-            "seed": self._seed,
-            "dtype": self._dtype.name,
-        }
+        state = {"layers": self._layers, "inputs": self._inputs, "seed": self._seed, "dtype": self._dtype.name}
         if (network := self._network) is None:
             return state
         statistics = {index: tuple(pair) for index, pair in network.statistics.items()}
         return state | {"built": (network.export(network.parameters), statistics, network.feature_names)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Sequential.__init__(
-            self, state["layers"], inputs=state["inputs"], seed=state["seed"], dtype=state["dtype"]
-        )
+        Sequential.__init__(self, state["layers"], inputs=state["inputs"], seed=state["seed"], dtype=state["dtype"])
         if "built" in state:
             network = self._network = Network(self._layers, state["inputs"], self._dtype)
             arrays, statistics, network.feature_names = state["built"]
             network.restore(network.parameters, arrays)
-            network.statistics = {
-                index: Statistics(*map(np.array, pair)) for index, pair in statistics.items()
-            }
+            network.statistics = {index: Statistics(*map(np.array, pair)) for index, pair in statistics.items()}
 
     # What follows is for the rest of the package.
 

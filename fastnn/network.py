@@ -40,12 +40,8 @@ class Network:
         self.parameters = aligned_zeros(self.layout.size, dtype)
 
         self.scalers = {index: layer for index, layer in enumerate(layers) if isinstance(layer, Scaler)}
-        self.input_scaler = next(
-            (i for i, layer in self.scalers.items() if not isinstance(layer, TargetScale)), None
-        )
-        self.target_scaler = next(
-            (i for i, layer in self.scalers.items() if isinstance(layer, TargetScale)), None
-        )
+        self.input_scaler = next((i for i, layer in self.scalers.items() if not isinstance(layer, TargetScale)), None)
+        self.target_scaler = next((i for i, layer in self.scalers.items() if isinstance(layer, TargetScale)), None)
         self.statistics: dict[int, Statistics] = {
             index: given for index, layer in self.scalers.items() if (given := layer.given(self.width(index)))
         }
@@ -66,10 +62,7 @@ class Network:
     def arrays(self, buffer: np.ndarray) -> list[list[np.ndarray]]:
         """Each layer's views of a buffer that is laid out as the parameters are."""
         by_stage = self.layout.views(buffer)
-        return [
-            [array for arrays in by_stage[first:stop] for array in arrays]
-            for first, stop in pairwise(self.depths)
-        ]
+        return [[array for arrays in by_stage[first:stop] for array in arrays] for first, stop in pairwise(self.depths)]
 
     def weights(self) -> list[list[np.ndarray]]:
         """The views that users see: all but a batch norm's mass."""
@@ -81,9 +74,7 @@ class Network:
 
     def restore(self, buffer: np.ndarray, exported: list[np.ndarray]) -> None:
         """Fills a buffer from `export`, perhaps of a network with fewer layers."""
-        for view, array in zip(
-            (array for arrays in self.arrays(buffer) for array in arrays), exported, strict=False
-        ):
+        for view, array in zip((array for arrays in self.arrays(buffer) for array in arrays), exported, strict=False):
             view[...] = array
 
     def penalty(self) -> float:

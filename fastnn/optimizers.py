@@ -38,18 +38,12 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle(
-            self,
-            momentum=number("momentum", self.momentum, 0, 1, "[]"),
-            nesterov=flag("nesterov", self.nesterov),
-        )
+        settle(self, momentum=number("momentum", self.momentum, 0, 1, "[]"), nesterov=flag("nesterov", self.nesterov))
 
     def rule(self) -> Rule:
         if not self.momentum:
             return Rule("sgd", weight_decay=self.weight_decay)
-        return Rule(
-            "nesterov" if self.nesterov else "momentum", (self.momentum,), weight_decay=self.weight_decay
-        )
+        return Rule("nesterov" if self.nesterov else "momentum", (self.momentum,), weight_decay=self.weight_decay)
 
 
 @dataclass(frozen=True)
@@ -85,9 +79,7 @@ class RMSprop(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle(
-            self, rho=number("rho", self.rho, 0, 1), epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON)
-        )
+        settle(self, rho=number("rho", self.rho, 0, 1), epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON))
 
     def rule(self) -> Rule:
         return Rule("rmsprop", (1 - self.rho, self.epsilon), weight_decay=self.weight_decay)
@@ -97,8 +89,4 @@ _DEFAULTS = {"sgd": SGD(), "adam": Adam(), "rmsprop": RMSprop()}
 
 
 def checked(optimizer: Optimizer | str) -> Optimizer:
-    return (
-        optimizer
-        if isinstance(optimizer, Optimizer)
-        else _DEFAULTS[choice("optimizer", optimizer, _DEFAULTS)]
-    )
+    return optimizer if isinstance(optimizer, Optimizer) else _DEFAULTS[choice("optimizer", optimizer, _DEFAULTS)]

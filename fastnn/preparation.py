@@ -34,9 +34,7 @@ def examples(
     scales_targets = network.target_scaler is not None
     losses.check_fits(loss, model._last_activation(), scales_targets)
     rows, dtype = len(features), model.dtype
-    targets = target_table(
-        y, f"{prefix}y", rows, str(loss), network.outputs, None if scales_targets else dtype
-    )
+    targets = target_table(y, f"{prefix}y", rows, str(loss), network.outputs, None if scales_targets else dtype)
     return Dataset(features, targets, sample_weights(weights, f"{prefix}sample_weight", rows, dtype)), network
 
 
@@ -44,11 +42,7 @@ def labels_of(data: Dataset, model: Sequential, loss: LossLike) -> np.ndarray | 
     """Each row's class, if the model chooses one class for a row."""
     assert data.targets is not None
     binary = loss == "binary_cross_entropy" or model._last_activation() == "threshold"
-    return (
-        class_labels(data.targets)
-        if loss == "cross_entropy" or (binary and data.targets.shape[1] == 1)
-        else None
-    )
+    return class_labels(data.targets) if loss == "cross_entropy" or (binary and data.targets.shape[1] == 1) else None
 
 
 def for_fit(
@@ -83,9 +77,7 @@ def weigh_classes(data: Dataset, network: Network, labels: np.ndarray | None, cl
         raise ValueError("class_weight needs a model that chooses one class for each row; use sample_weight")
     weights = class_weights(class_weight, labels, data.subset, max(2, network.outputs))
     weights = weights if data.weights is None else weights * data.weights
-    return data._replace(
-        weights=sample_weights(weights, "the weight by class", len(weights), network.layout.dtype)
-    )
+    return data._replace(weights=sample_weights(weights, "the weight by class", len(weights), network.layout.dtype))
 
 
 def missing_statistics(network: Network, data: Dataset) -> dict[int, Statistics]:

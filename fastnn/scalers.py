@@ -87,6 +87,4 @@ class MinMax(Scaler):
 
     def fitted(self, columns: ColumnSummary) -> Statistics:
         with np.errstate(over="ignore"):
-            return Statistics.of(
-                columns.minimum, columns.maximum - columns.minimum, len(columns.mean), "MinMax"
-            )
+            return Statistics.of(columns.minimum, columns.maximum - columns.minimum, len(columns.mean), "MinMax")

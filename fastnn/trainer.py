@@ -9,7 +9,7 @@ from . import losses, metrics, optimizers, preparation
 from .arguments import count, flag, optional_count
 from .backends import backend_class
 from .data.tables import column_names
-from .descent import Descent, Settings
+from .descent import Course, Descent, Settings
 from .fitting import Callback, run_epochs
 from .history import History
 from .layers import BatchNorm
@@ -25,7 +25,7 @@ class Trainer:
 
     `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", or
     "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
-    Any of these attributes may be changed between fits, or by a callback.
+    These attributes may be changed between calls; and but for `loss` and `device`, by a callback.
 
     >>> import fastnn
     >>> model = fastnn.Sequential([fastnn.Dense(1)], seed=0)
@@ -87,19 +87,16 @@ class Trainer:
         if not all(map(callable, callbacks)):
             raise TypeError("each of callbacks must be a function that takes an Epoch")
         loss = losses.checked(self.loss)
-        data, held_out, network = preparation.for_fit(
-            self._model, loss, X, y, sample_weight, class_weight, validation
-        )
+        data, held_out, network = preparation.for_fit(self._model, loss, X, y, sample_weight, class_weight, validation)
         preparation.check_trainable(network, data.rows)
-        self._settings(network.outputs)
+        settings = self._settings(network.outputs)
         network.statistics |= preparation.missing_statistics(network, data)
 
         data, held_out = network.scaled(data), held_out and network.scaled(held_out)
         return run_epochs(
-            self._begin(network, X),
-            lambda: (data, self._settings(network.outputs, loss)),
+            Course(self._begin(network, X), self.device, data, held_out),
+            lambda: self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings,
             epochs=epochs,
-            held_out=held_out,
             patience=patience,
             callbacks=callbacks,
             progress=progress,
@@ -111,20 +108,19 @@ class Trainer:
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
         preparation.check_trainable(network, data.rows)
         data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
-        return self._begin(network, X).advance(data, settings, moment="this step")[0]
+        return Course(self._begin(network, X), self.device, data).advance(settings, "this step")[0]
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one."""
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y)
         settings = self._settings(network.outputs)
-        figures = metrics.evaluate(network, network.scaled(data), settings, self._model._last_activation())
+        figures = metrics.evaluate(network, network.scaled(data), settings, self.device, self._model._last_activation())
         self._model._adopt(network)
         return figures
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
-            name: getattr(self, name)
-            for name in ("loss", "optimizer", "batch_size", "shuffle", "device", "threads")
+            name: getattr(self, name) for name in ("loss", "optimizer", "batch_size", "shuffle", "device", "threads")
         }
         if (descent := self._descent) is not None and descent.network is self._model._network:
             moments = [descent.network.export(moment) for moment in descent.moments]
@@ -142,18 +138,17 @@ class Trainer:
             for moment, arrays in zip(descent.moments, moments, strict=True):
                 descent.network.restore(moment, arrays)
 
-    def _settings(self, outputs: int, loss: LossLike | None = None) -> Settings:
+    def _settings(self, outputs: int) -> Settings:
         """The attributes as they are now, checked."""
         batch_size = optional_count("batch_size", self.batch_size)
         if batch_size == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
             raise ValueError(preparation.ONE_ROW_BATCH_NORM)
         backend_class(self.device)
         return Settings(
-            losses.objective(loss or losses.checked(self.loss), outputs),
+            losses.objective(losses.checked(self.loss), outputs),
             optimizers.checked(self.optimizer),
             batch_size,
             flag("shuffle", self.shuffle),
-            self.device,
             optional_count("threads", self.threads),
         )
 

@@ -35,23 +35,10 @@ BODIES = {
     "penalties": [Dense(18, "relu", l1=0.01), Dense(3, l2=0.02), Dense(9, "tanh", l1=0.003, l2=0.01)],
     "frozen": [Dense(9, "tanh", l2=0.01, trainable=False), Dense(5, "relu")],
     "narrow": [Dense(37, "relu"), Dense(2, "sigmoid"), Dense(21, "sigmoid"), Dense(4, "relu")],
-    "dropout": [
-        Dropout(0.2),
-        Dense(19, "relu"),
-        Dropout(0.4),
-        Dense(6, "sigmoid"),
-        Dropout(0.1),
-        Dropout(0.1),
-    ],
+    "dropout": [Dropout(0.2), Dense(19, "relu"), Dropout(0.4), Dense(6, "sigmoid"), Dropout(0.1), Dropout(0.1)],
     "chained activations": [Dense(11, "relu"), Activation("sigmoid"), Activation("gelu")],
     "softmax inside": [Activation("softmax"), Dense(6, "softmax"), Activation("tanh"), Activation("softmax")],
-    "batch norm": [
-        Dense(21, bias=False),
-        BatchNorm(),
-        Activation("relu"),
-        Dense(5, "relu"),
-        BatchNorm(momentum=0.5),
-    ],
+    "batch norm": [Dense(21, bias=False), BatchNorm(), Activation("relu"), Dense(5, "relu"), BatchNorm(momentum=0.5)],
     "batch norm first": [BatchNorm(epsilon=0.1), Dropout(0.3), BatchNorm()],
     "standardize": [fastnn.Standardize(), Dense(5, "tanh")],
     "min-max": [fastnn.MinMax(), Dense(5, "tanh")],
@@ -79,9 +66,7 @@ def classifier(*hidden, classes=3, seed=0, dtype="float32", optimizer="adam", **
 
 
 def regressor(*layers, seed=0, dtype="float32", optimizer="adam", loss="mse", **settings):
-    return fastnn.Trainer(
-        fastnn.Sequential(layers or [Dense(1)], seed=seed, dtype=dtype), loss, optimizer, **settings
-    )
+    return fastnn.Trainer(fastnn.Sequential(layers or [Dense(1)], seed=seed, dtype=dtype), loss, optimizer, **settings)
 
 
 def assert_same_weights(first, second):

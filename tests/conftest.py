@@ -1,9 +1,7 @@
 import hypothesis
 import pytest
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -42,6 +40,6 @@ def whole_teams(monkeypatch):
         sizes.append(threads)
         return threads, 3
 
-    monkeypatch.setattr(Pacer, "wants_team", lambda self, ticks: True)
+    monkeypatch.setattr(Pacer, "wants_slices", lambda self, ticks: True)
     monkeypatch.setattr(Pacer, "next_slice", next_slice)
     return sizes

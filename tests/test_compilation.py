@@ -3,13 +3,12 @@
 import shutil
 from pathlib import Path
 
-from cases import python
-
 import fastnn_kernels
+from cases import python
 
 SHUFFLE = """
     from fastnn_kernels.cpu import shuffle
-    print(shuffle.permutation(5, 1).tolist(), "cached" if shuffle._fill.stats.cache_hits else "compiled")
+    print(shuffle.Shuffler(5).shuffle(1).tolist(), "cached" if shuffle._fill.stats.cache_hits else "compiled")
 """
 
 
@@ -41,9 +40,7 @@ def test_a_damaged_cache_is_a_miss_and_is_mended(tmp_path):
 
 def test_a_changed_formula_in_another_file_is_a_miss(tmp_path):
     package = tmp_path / "fastnn_kernels"
-    shutil.copytree(
-        Path(fastnn_kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(Path(fastnn_kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     before = python(SHUFFLE, PYTHONPATH=str(tmp_path))
     hashing = package / "formulas" / "hashing.py"
     hashing.write_text(hashing.read_text().replace("SHUFFLE_ROUNDS = 3", "SHUFFLE_ROUNDS = 2 + 2"))

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, examples, last_layer
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fastnn
+from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, examples, last_layer
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
 from fastnn_kernels.plan import batching
 
@@ -24,9 +24,7 @@ def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GE
         results.append([*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"]])
         results[-1] += [model.predict(X, layer=layer, device=device) for layer in range(len(layers))]
     for ours, reference in zip(*results, strict=True):
-        np.testing.assert_allclose(
-            ours, reference, rtol=0, atol=TOLERANCES[dtype] * max(1, np.abs(reference).max())
-        )
+        np.testing.assert_allclose(ours, reference, rtol=0, atol=TOLERANCES[dtype] * max(1, np.abs(reference).max()))
 
 
 def five_batches(batch_size, inputs, outputs, loss="mse"):

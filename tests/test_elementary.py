@@ -34,10 +34,7 @@ def whole_range(dtype):
     special = [0, -0.0, 1, np.inf, -np.inf, np.nan, info.max, -info.max, info.tiny]
     dense = [rng.uniform(-scale, scale, 50_000) for scale in (0.01, 1, 2, 20, 800)]
     x = np.concatenate(
-        [
-            np.concatenate([special, edges.ravel(), *dense]).astype(dtype),
-            np.frombuffer(rng.bytes(1 << 20), dtype),
-        ]
+        [np.concatenate([special, edges.ravel(), *dense]).astype(dtype), np.frombuffer(rng.bytes(1 << 20), dtype)]
     )
     with np.errstate(invalid="ignore"):
         return np.where(np.abs(x) < info.tiny, 0 * x, x)

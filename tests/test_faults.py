@@ -8,10 +8,10 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from cases import assert_same_weights, classifier, examples, regressor
 from sklearn.datasets import load_iris
 
 import fastnn
+from cases import assert_same_weights, classifier, examples, regressor
 from fastnn import SGD, Adam, BatchNorm, Dense, Dropout, MinMax, Standardize, preparation
 from fastnn_kernels.cpu import interpreter
 
@@ -29,9 +29,7 @@ def test_a_reloaded_model_goes_on_learning(reload, device):
     trainer.fit([[2]], [4], epochs=200)
     model = reload(trainer.model)
     fastnn.Trainer(model, "mse", SGD(0.05), device=device).fit([[2]], [1], epochs=200)
-    assert [model.predict([[2]]).item(), trainer.model.predict([[2]]).item()] == pytest.approx(
-        [1, 4], abs=1e-3
-    )
+    assert [model.predict([[2]]).item(), trainer.model.predict([[2]]).item()] == pytest.approx([1, 4], abs=1e-3)
 
 
 @reloads
@@ -58,17 +56,14 @@ def test_reused_layers_optimizers_and_callbacks_remember_nothing():
     layers, optimizer = [Standardize(), Dense(5), BatchNorm()], Adam(fastnn.StepDecay(0.1, 2, 0.5))
     callbacks = [lambda epoch: epoch.number == 3 and epoch.stop()]
     runs = [
-        classifier(*layers, optimizer=optimizer).fit(data, y, epochs=5, callbacks=callbacks)
-        for data in (X, 9 - X, X)
+        classifier(*layers, optimizer=optimizer).fit(data, y, epochs=5, callbacks=callbacks) for data in (X, 9 - X, X)
     ]
     assert runs[0] == runs[2] != runs[1]
 
 
 def test_batch_norm_with_a_last_batch_of_one_row(device):
     X, y = examples(33, 4, 3, "cross_entropy")
-    joined, whole = (
-        classifier(BatchNorm(), batch_size=size, shuffle=False, device=device) for size in (32, 33)
-    )
+    joined, whole = (classifier(BatchNorm(), batch_size=size, shuffle=False, device=device) for size in (32, 33))
     assert joined.fit(X, y, epochs=2) == whole.fit(X, y, epochs=2)
     for refused in (lambda: classifier(BatchNorm(), batch_size=1), lambda: joined.step(X[:1], y[:1])):
         with pytest.raises(ValueError, match="one row has no variance"):
@@ -83,9 +78,7 @@ def test_batch_norm_statistics_do_not_lag(device):
     assert trainer.model.get_weights()[2] == pytest.approx(X.mean(0) + 100, abs=0.05)
 
 
-@pytest.mark.parametrize(
-    "layers", [lambda: [Dense(1, "softmax")], lambda: [Dense(1), fastnn.Activation("softmax")]]
-)
+@pytest.mark.parametrize("layers", [lambda: [Dense(1, "softmax")], lambda: [Dense(1), fastnn.Activation("softmax")]])
 def test_softmax_over_one_unit_suggests_sigmoid(layers):
     with pytest.raises(ValueError, match="sigmoid"):
         fastnn.Sequential(layers()).predict([[1]])
@@ -93,9 +86,7 @@ def test_softmax_over_one_unit_suggests_sigmoid(layers):
 
 def test_a_vector_of_targets_is_a_column(device):
     X = examples(20, 1, 1)[0]
-    assert regressor(device=device).fit(X, 2 * X, epochs=3) == regressor(device=device).fit(
-        X, 2 * X[:, 0], epochs=3
-    )
+    assert regressor(device=device).fit(X, 2 * X, epochs=3) == regressor(device=device).fit(X, 2 * X[:, 0], epochs=3)
 
 
 def test_validation_on_sorted_labels_has_every_class_on_both_sides():

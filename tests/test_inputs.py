@@ -5,9 +5,9 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
-from cases import assert_same_weights, classifier, regressor
 
 import fastnn
+from cases import assert_same_weights, classifier, regressor
 from fastnn import SGD, Adam, BatchNorm, Dense, Dropout, Sequential, Standardize, TargetScale, Trainer
 from fastnn.data import tables
 
@@ -45,12 +45,7 @@ FORMS = {
 
 def outcome(X, scaled):
     trainer = regressor(*[Standardize()] * scaled, Dense(19), *[TargetScale()] * scaled, batch_size=5)
-    return (
-        trainer.fit(X, X, epochs=2),
-        trainer.model.predict(X).tobytes(),
-        trainer.step(X, X),
-        trainer.evaluate(X, X),
-    )
+    return (trainer.fit(X, X, epochs=2), trainer.model.predict(X).tobytes(), trainer.step(X, X), trainer.evaluate(X, X))
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -188,20 +183,14 @@ def test_a_refused_first_fit_leaves_the_model_unbuilt(arguments, message):
         (lambda: Sequential().predict(X), "no layers"),
         (lambda: Sequential([Dense(1)]).get_weights(), "no weights yet"),
         (lambda: Sequential([Dense(1)]).predict(X, layer=1), "layers are 0 to 0"),
-        (
-            lambda: Sequential([Dense(9, "exp"), Dense(9)], seed=0).predict(X * 1e9),
-            r"X\[0\] overflows float32",
-        ),
+        (lambda: Sequential([Dense(9, "exp"), Dense(9)], seed=0).predict(X * 1e9), r"X\[0\] overflows float32"),
         (lambda: regressor(loss="l2"), "unknown loss"),
         (lambda: regressor(optimizer="lion"), "unknown optimizer"),
         (lambda: regressor(device="tpu"), "unknown device"),
         (lambda: regressor(batch_size=0), "batch_size must be at least 1"),
         (lambda: regressor(Dense(3), loss="cross_entropy"), "needs a last layer of 'softmax'"),
         (lambda: regressor(Dense(3, "softmax"), BatchNorm(), loss="cross_entropy"), "ends in 'BatchNorm'"),
-        (
-            lambda: regressor(Dense(2, "softmax"), loss="binary_cross_entropy"),
-            "needs a last layer of 'sigmoid'",
-        ),
+        (lambda: regressor(Dense(2, "softmax"), loss="binary_cross_entropy"), "needs a last layer of 'sigmoid'"),
         (lambda: regressor(Dense(1, "exp"), TargetScale(), loss="poisson"), "remove TargetScale"),
         (lambda: regressor(Dense(1, "exp"), loss="poisson").step(X, -y), "counts of 0 or more"),
         (lambda: regressor(Dense(1, "sigmoid"), loss="binary_cross_entropy").step(X, y), r"y\[2\] is 2"),

@@ -4,13 +4,11 @@ import platform
 from pathlib import Path
 
 import pytest
-from cases import python
 
+from cases import python
 from fastnn_kernels.cpu import tuning
 
-KERNEL_TESTS = [
-    Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "elementary", "conformance")
-]
+KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "elementary", "conformance")]
 REPORT = "from fastnn_kernels.cpu import tuning; print(tuning.INSTRUCTION_SET)"
 x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 

@@ -2,8 +2,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from cases import BODIES, classifier, examples
 
+from cases import BODIES, classifier, examples
 from fastnn import BatchNorm, Dense, Standardize
 from fastnn_kernels.cpu import threads, workspace
 from fastnn_kernels.plan import layout

@@ -1,27 +1,15 @@
 import numpy as np
 import pytest
-from cases import assert_same_weights, examples, regressor
 
-from fastnn import (
-    BatchNorm,
-    Dense,
-    Dropout,
-    MinMax,
-    RandomizedReLU,
-    Sequential,
-    Standardize,
-    TargetScale,
-    Trainer,
-)
+from cases import assert_same_weights, examples, regressor
+from fastnn import BatchNorm, Dense, Dropout, MinMax, RandomizedReLU, Sequential, Standardize, TargetScale, Trainer
 
 
 def test_weights_have_the_order_and_shapes_of_keras():
     model = Sequential([Dense(20), BatchNorm(), Dense(2, bias=False)], inputs=3)
     assert [array.shape for array in model.get_weights()] == [(3, 20), *[(20,)] * 5, (20, 2)]
     rng = np.random.default_rng(0)
-    weights = W, b, gain, shift, mean, variance, V = [
-        rng.uniform(size=array.shape) for array in model.get_weights()
-    ]
+    weights = W, b, gain, shift, mean, variance, V = [rng.uniform(size=array.shape) for array in model.get_weights()]
     model.set_weights(weights)
     X = rng.normal(size=(5, 3))
     np.testing.assert_allclose(
@@ -92,10 +80,7 @@ def test_a_layer_added_after_training_leaves_the_others_as_they_were():
 
 def test_scalers_are_fitted_once(device):
     X, y = examples(5000, 9, 1)
-    for scaler, expected in (
-        (Standardize(), (X - X.mean(0)) / X.std(0)),
-        (MinMax(), (X - X.min(0)) / np.ptp(X, 0)),
-    ):
+    for scaler, expected in ((Standardize(), (X - X.mean(0)) / X.std(0)), (MinMax(), (X - X.min(0)) / np.ptp(X, 0))):
         trainer = regressor(scaler, Dense(1), dtype="float64", device=device, batch_size=None)
         trainer.fit(X, y, epochs=1)
         trainer.fit(X + 9, y, epochs=1)
@@ -105,11 +90,7 @@ def test_scalers_are_fitted_once(device):
 def test_target_scale_predicts_in_the_users_units(device):
     model = Sequential([Dense(1), TargetScale(mean=1000, std=10)])
     model.set_weights([[[2]], [1]])
-    assert [model.predict([[1]], layer=layer, device=device).item() for layer in (0, 1, None)] == [
-        3,
-        1030,
-        1030,
-    ]
+    assert [model.predict([[1]], layer=layer, device=device).item() for layer in (0, 1, None)] == [3, 1030, 1030]
 
 
 def test_dropout_keeps_the_mean_and_is_off_in_prediction(device):

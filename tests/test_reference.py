@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from cases import ACTIVATIONS, BODIES, LOSSES, examples, last_layer
 
 import fastnn
+from cases import ACTIVATIONS, BODIES, LOSSES, examples, last_layer
 from fastnn import Dense, losses, preparation
 from fastnn.backends.reference.engine import Draw
 
@@ -22,8 +22,8 @@ def assert_matches_finite_differences(layers, loss):
             array += rng.normal(0, 0.1, array.shape)
 
     def evaluate():
-        engine, objective = network.backend("numpy"), losses.objective(loss, 3)
-        return engine.loss_and_gradients(network.scaled(data), np.arange(9), objective, Draw(5, 0))
+        engine, objective = network.backend("numpy").open(network.scaled(data)), losses.objective(loss, 3)
+        return engine.loss_and_gradients(np.arange(9), objective, Draw(5, 0))
 
     checked = 0
     for arrays, gradients in zip(by_stage, evaluate()[1], strict=True):
@@ -34,9 +34,7 @@ def assert_matches_finite_differences(layers, loss):
             array -= 2 * STEP * direction
             below = evaluate()[0]
             array += STEP * direction
-            assert (gradient * direction).sum() == pytest.approx(
-                (above - below) / (2 * STEP), rel=1e-5, abs=1e-8
-            )
+            assert (gradient * direction).sum() == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-8)
             checked += 1
     assert checked >= 2
 

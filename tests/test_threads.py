@@ -8,23 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from cases import BODIES, assert_same_weights, classifier, examples
 
+from cases import BODIES, assert_same_weights, classifier, examples
 from fastnn import Dense
 from fastnn_kernels.cpu import interpreter, threads
 from fastnn_kernels.cpu.pacing import Pacer
 
 
 def trained(body="dropout", batch_size=50, threads=2, dtype="float32"):
-    trainer = classifier(
-        *BODIES[body], Dense(70, "relu", l2=1e-3), batch_size=batch_size, threads=threads, dtype=dtype
-    )
+    trainer = classifier(*BODIES[body], Dense(70, "relu", l2=1e-3), batch_size=batch_size, threads=threads, dtype=dtype)
     X, y = examples(min(2900, 7 * batch_size + 1), 18, 3, "cross_entropy")
     return trainer.fit(X, y, epochs=2, validation=(X, y)), trainer.model.get_weights()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("batch_size", [7, 50, 210, 2500])
+@pytest.mark.parametrize("batch_size", [7, 50, 270, 2500])
 @pytest.mark.parametrize("body", ["dropout", "batch norm", "narrow", "penalties"])
 def test_one_seed_gives_the_same_bits_on_any_team(body, batch_size, dtype, whole_teams):
     history, weights = trained(body, batch_size, 1, dtype)
@@ -108,11 +106,7 @@ def test_threadpoolctl_limits_threads():
 
 def test_the_team_follows_measured_speed():
     pacer = Pacer(tick_flops=1e7)
-    for tick_seconds in (
-        {1: 1e-4, 2: 5e-5, 4: 3e-5},
-        {1: 1e-4, 2: 8e-5, 4: 9e-4},
-        {1: 1e-4, 2: 5e-5, 4: 3e-5},
-    ):
+    for tick_seconds in ({1: 1e-4, 2: 5e-5, 4: 3e-5}, {1: 1e-4, 2: 8e-5, 4: 9e-4}, {1: 1e-4, 2: 5e-5, 4: 3e-5}):
         spent = done = 0
         while spent < 10:
             size, ticks = pacer.next_slice(4)

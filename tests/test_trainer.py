@@ -4,11 +4,11 @@ import sys
 import matplotlib
 import numpy as np
 import pytest
-from cases import assert_same_weights, classifier, examples, last_layer, regressor
 from scipy import stats
 from sklearn import datasets, metrics
 
 import fastnn
+from cases import assert_same_weights, classifier, examples, last_layer, regressor
 from fastnn import SGD, Adam, Dense, DivergenceError, Standardize, TargetScale, progress
 
 
@@ -57,12 +57,7 @@ def test_threshold_with_per_sample_descent_is_the_perceptron_rule(device):
     X = np.random.default_rng(0).integers(-4, 5, (40, 3)).astype(float)
     y = X @ [1, -2, 1] >= 1
     trainer = regressor(
-        Dense(1, "threshold"),
-        loss="half_squared_error",
-        optimizer=SGD(1),
-        batch_size=1,
-        shuffle=False,
-        device=device,
+        Dense(1, "threshold"), loss="half_squared_error", optimizer=SGD(1), batch_size=1, shuffle=False, device=device
     )
     trainer.model.set_weights([np.zeros((3, 1)), [0]])
     trainer.fit(X, y, epochs=30)
@@ -97,8 +92,7 @@ def test_class_weights_multiply_sample_weights(class_weight, by_class, one_hot):
 def test_steps_equal_an_unshuffled_epoch(device):
     X, y = examples(30, 4, 3, "cross_entropy")
     stepped, fitted = (
-        classifier(Dense(8), fastnn.Dropout(0.5), batch_size=10, shuffle=False, device=device)
-        for _ in range(2)
+        classifier(Dense(8), fastnn.Dropout(0.5), batch_size=10, shuffle=False, device=device) for _ in range(2)
     )
     losses = [stepped.step(X[at : at + 10], y[at : at + 10]) for at in (0, 10, 20)]
     assert fitted.fit(X, y, epochs=1)["loss"] == pytest.approx([np.mean(losses)])
@@ -112,9 +106,7 @@ def test_step_refuses_an_unfitted_scaler_and_takes_a_given_one():
 
 
 def test_weight_decay_spares_biases_and_frozen_layers(device):
-    trainer = regressor(
-        Dense(1, trainable=False), Dense(1), optimizer=SGD(0.5, weight_decay=0.5), device=device
-    )
+    trainer = regressor(Dense(1, trainable=False), Dense(1), optimizer=SGD(0.5, weight_decay=0.5), device=device)
     trainer.model.set_weights([[[2]], [1], [[2]], [1]])
     trainer.step([[1]], [7])
     assert [array.item() for array in trainer.model.get_weights()] == [2, 1, 1.5, 1]
@@ -201,15 +193,8 @@ def test_evaluate_agrees_with_scikit_learn(loss, outputs, device):
             "log_likelihood": likelihood,
         }
     else:
-        chosen, log_loss = (
-            predicted.argmax(1) if outputs > 1 else predicted > 0.5,
-            metrics.log_loss(y, predicted),
-        )
-        expected = {
-            "loss": log_loss,
-            "accuracy": metrics.accuracy_score(y, chosen),
-            "log_likelihood": -log_loss,
-        }
+        chosen, log_loss = (predicted.argmax(1) if outputs > 1 else predicted > 0.5, metrics.log_loss(y, predicted))
+        expected = {"loss": log_loss, "accuracy": metrics.accuracy_score(y, chosen), "log_likelihood": -log_loss}
     assert figures == pytest.approx(expected)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnn_kernels.cpu import threads as teams
 from fastnn_kernels.cpu.job import Optimizer
-from fastnn_kernels.cpu.shuffle import permutation
+from fastnn_kernels.cpu.shuffle import Shuffler
 from fastnn_kernels.cpu.workspace import HostMemory, Workspace, address, table
 from fastnn_kernels.formulas.updates import RULES
 from fastnn_kernels.plan import batching, programs
@@ -24,120 +24,136 @@ KEPT_TRAINING_WORKSPACES = 4
 
 
 class Engine:
+    """Keeps a network's workspaces from call to call."""
+
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None:
-        self._layout, self._parameters = layout, parameters
+        self.layout, self.parameters = layout, parameters
+        self.inference_rows = batching.inference_rows(layout)
         self._training: dict[Hashable, Workspace] = {}
-        self._idle: dict[Hashable, list[Workspace]] = defaultdict(list)  # for inference, on any thread
-        self._inference_rows = batching.inference_rows(layout)
+        self._idle: dict[Hashable, list[Workspace]] = defaultdict(list)
 
-    def train(self, data: Dataset, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
-        rows, order = data.rows, data.subset
-        if plan.shuffle_key is not None:
-            order = permutation(rows, plan.shuffle_key)
-            order = order if data.subset is None else data.subset[order]
-        largest = max(plan.batch_rows, rows - (plan.batches - 1) * plan.batch_rows)
-        workspace = self._training_workspace(plan.objective, data.labelled, largest)
-        chunks = workspace.program.batching.chunks
-        job = workspace.job(
-            rows,
-            plan.batches,
-            plan.batch_rows,
-            chunks,
-            **_tables(data),
-            order=address(order),
-            optimizer=self._optimizer(plan, workspace.memory),
-            rates=address(plan.rates),
-            rate_step=len(plan.rates) > 1,
-            first_step=plan.first_step,
-            noise_key=plan.noise_key,
-        )
-        return (
-            workspace.run_shared(job, plan.batches * workspace.program.sweeps * chunks, threads, report)
-            / rows
-        )
+    def open(self, data: Dataset) -> "Session":
+        return Session(self, data)
 
-    def infer(
-        self, data: Dataset, depth: int | None, objective: Objective | None, threads: int | None
-    ) -> tuple[np.ndarray, float]:
-        rows, chunks = data.rows, -(-data.rows // self._inference_rows)
-        outputs = np.empty((rows, 0 if depth is None else self._layout.width(depth)), self._layout.dtype)
-        fields = {
-            **_tables(data),
-            "order": address(data.subset),
-            "outputs": table(outputs, *data.target_scaling or ()),
-        }
-        idle = self._idle[depth, objective, data.labelled]
-
-        def borrow() -> Workspace:
-            try:
-                return idle.pop()
-            except IndexError:
-                memory = HostMemory(self._parameters)
-                program = programs.inference(
-                    self._layout,
-                    memory,
-                    self._inference_rows,
-                    depth=depth,
-                    objective=objective,
-                    labels=data.labelled,
-                )
-                return Workspace(memory, program)
-
-        # Tasks are cut by size alone and summed in order, so the loss is the same on any number of threads.
-        first = borrow()
-        task_chunks = max(1, int(TASK_FLOPS / first.tick_flops))
-        pending, losses = list(range(0, chunks, task_chunks))[::-1], {}
-
-        def work(member: int) -> None:
-            workspace = borrow() if member else first
-            job = workspace.job(rows, 1, rows, chunks, **fields)
-            while (start := _take(pending)) is not None:
-                losses[start] = workspace.run_alone(job, start, min(chunks, start + task_chunks))
-            idle.append(workspace)
-
-        teams.run_team(
-            min(len(pending), threads or teams.available_threads()) if len(pending) > 1 else 1,
-            work,
-            pending.clear,
-        )
-        return outputs, sum(losses[start] for start in sorted(losses)) / rows
-
-    def _training_workspace(self, objective: Objective, labels: bool, batch_rows: int) -> Workspace:
+    def training_workspace(self, objective: Objective, labels: bool, batch_rows: int) -> Workspace:
         key = (objective, labels, batch_rows)
         if key not in self._training:
             if len(self._training) == KEPT_TRAINING_WORKSPACES:
                 del self._training[next(iter(self._training))]
-            memory, cut = HostMemory(self._parameters), batching.for_training(self._layout, batch_rows)
-            program = programs.training_step(self._layout, memory, cut, objective, labels=labels)
+            memory, cut = HostMemory(self.parameters), batching.for_training(self.layout, batch_rows)
+            program = programs.training_step(self.layout, memory, cut, objective, labels=labels)
             self._training[key] = Workspace(memory, program)
         return self._training[key]
 
-    def _optimizer(self, plan: Pass, memory: HostMemory) -> Optimizer:
-        first_moment = address(plan.moments) // memory.dtype.itemsize - memory.parameters
-        log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in plan.rule.betas)
-        return Optimizer(
-            list(RULES).index(plan.rule.formula),
-            (first_moment, first_moment + self._layout.size),
-            padded(plan.rule.settings, 3),
-            (log_beta1, log_beta2),
-            plan.rule.weight_decay,
+    def borrow(self, depth: int | None, objective: Objective | None, labels: bool) -> Workspace:
+        """A workspace for inference that no other thread has, until it is given back."""
+        if (workspace := _take(self._idle[depth, objective, labels])) is not None:
+            return workspace
+        memory = HostMemory(self.parameters)
+        program = programs.inference(
+            self.layout, memory, self.inference_rows, depth=depth, objective=objective, labels=labels
+        )
+        return Workspace(memory, program)
+
+    def give_back(self, workspace: Workspace, *key: Hashable) -> None:
+        self._idle[key].append(workspace)
+
+
+class Session:
+    def __init__(self, engine: Engine, data: Dataset) -> None:
+        self._engine, self._data = engine, data
+        self._tables: dict[str, Any] = {
+            "features": table(data.features, *data.feature_scaling or ()),
+            "row_weights": address(data.weights),
+            "order": address(data.subset),
+        }
+        if data.labelled:
+            self._tables["labels"] = address(data.targets)
+        elif data.targets is not None:
+            self._tables["targets"] = table(data.targets, *data.target_scaling or ())
+        self._shuffler: Shuffler | None = None
+        self._prepared_for: Hashable = None
+
+    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+        # Between the epochs of a fit, usually only the step, the rates and the order change.
+        shape = (
+            plan.objective,
+            plan.rule,
+            id(plan.moments),
+            plan.batches,
+            plan.batch_rows,
+            len(plan.rates),
+            plan.shuffle_key is None,
+        )
+        if shape != self._prepared_for:
+            self._prepare(plan)
+            self._prepared_for = shape
+        if self._shuffler and plan.shuffle_key is not None:
+            self._shuffler.shuffle(plan.shuffle_key)
+        self._rates[:], self._job["first_step"] = plan.rates, plan.first_step
+        return self._workspace.run_shared(self._job, self._ticks, threads, report, holding=self) / self._data.rows
+
+    def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
+        engine, data, rows = self._engine, self._data, self._data.rows
+        chunks, key = -(-rows // engine.inference_rows), (depth, objective, data.labelled)
+        outputs = np.empty((rows, 0 if depth is None else engine.layout.width(depth)), engine.layout.dtype)
+
+        # Tasks are cut by size alone and summed in order, so the loss is the same on any number of threads.
+        first = engine.borrow(*key)
+        task_chunks = max(1, int(TASK_FLOPS / first.tick_flops))
+        pending, losses = list(range(0, chunks, task_chunks))[::-1], {}
+
+        def work(member: int) -> None:
+            workspace = engine.borrow(*key) if member else first
+            job = workspace.job(
+                rows, 1, rows, chunks, **self._tables, outputs=table(outputs, *data.target_scaling or ())
+            )
+            while (start := _take(pending)) is not None:
+                losses[start] = workspace.run_alone(job, start, min(chunks, start + task_chunks))
+            engine.give_back(workspace, *key)
+
+        size = min(len(pending), threads or teams.available_threads()) if len(pending) > 1 else 1
+        teams.run_team(size, work, pending.clear)
+        return outputs, sum(losses[start] for start in sorted(losses)) / rows
+
+    def _prepare(self, plan: Pass) -> None:
+        data, tables = self._data, self._tables
+        largest = max(plan.batch_rows, data.rows - (plan.batches - 1) * plan.batch_rows)
+        self._workspace = workspace = self._engine.training_workspace(plan.objective, data.labelled, largest)
+        self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
+        if plan.shuffle_key is not None:
+            self._shuffler = self._shuffler or Shuffler(data.rows, data.subset)
+            tables = tables | {"order": address(self._shuffler.order)}
+        chunks = workspace.program.batching.chunks
+        self._ticks = plan.batches * workspace.program.sweeps * chunks
+        self._job = workspace.job(
+            data.rows,
+            plan.batches,
+            plan.batch_rows,
+            chunks,
+            **tables,
+            optimizer=_optimizer(plan, workspace.memory),
+            rates=address(self._rates),
+            rate_step=len(plan.rates) > 1,
+            noise_key=plan.noise_key,
         )
 
 
-def _tables(data: Dataset) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "features": table(data.features, *data.feature_scaling or ()),
-        "row_weights": address(data.weights),
-    }
-    if data.labelled:
-        fields["labels"] = address(data.targets)
-    elif data.targets is not None:
-        fields["targets"] = table(data.targets, *data.target_scaling or ())
-    return fields
+def _optimizer(plan: Pass, memory: HostMemory) -> Optimizer:
+    first_moment = address(plan.moments) // memory.dtype.itemsize - memory.parameters
+    log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in plan.rule.betas)
+    return Optimizer(
+        list(RULES).index(plan.rule.formula),
+        (first_moment, first_moment + plan.moments.shape[1]),
+        padded(plan.rule.settings, 3),
+        (log_beta1, log_beta2),
+        plan.rule.weight_decay,
+    )
 
 
-def _take(pending: list[int]) -> int | None:
+def _take(shared: list[Any]) -> Any:
+    """The last item of a list that other threads also take from, or None."""
     try:
-        return pending.pop()
+        return shared.pop()
     except IndexError:
         return None

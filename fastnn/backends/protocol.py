@@ -49,18 +49,22 @@ class Pass(NamedTuple):
     shuffle_key: int | None
 
 
-class Backend(Protocol):
-    """Works on a network's parameters in place. `infer` may be called from many threads at once."""
+class Session(Protocol):
+    """A dataset on a device, for as long as one call of the user's lasts."""
 
-    def __init__(self, layout: Layout, parameters: np.ndarray) -> None: ...
-
-    def train(self, data: Dataset, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
         """Returns the mean of the rows' losses, penalty included. Reports the fraction done as it goes."""
 
-    def infer(
-        self, data: Dataset, depth: int | None, objective: Objective | None, threads: int | None
-    ) -> tuple[np.ndarray, float]:
-        """The outputs of the first `depth` stages, unscaled by `data.target_scaling`, and the mean loss.
+    def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
+        """The outputs of the first `depth` stages, with `target_scaling` undone, and the mean loss.
 
         Without a `depth` the outputs have no columns, and without an `objective` the loss is 0.
         """
+
+
+class Backend(Protocol):
+    """Works on a network's parameters in place. Many threads may infer at once, each in its own session."""
+
+    def __init__(self, layout: Layout, parameters: np.ndarray) -> None: ...
+
+    def open(self, data: Dataset) -> Session: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-BLOCK_BYTES = 256 << 10  # scanned twice while it is in the cache
+BLOCK_BYTES = 256 << 10  # of a large array, taken at a time so that temporaries stay in the cache
 SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
 
 
@@ -14,11 +14,19 @@ def real_array(values: Any, name: str, dtype: np.dtype | None = None) -> np.ndar
     """`values` as an array of finite numbers, which also fit `dtype` if it is given."""
     array = _numeric(values, name)
     if array.dtype.kind == "f" and array.size:
-        limit = float(np.finfo(dtype or np.float64).max)
-        for block in row_blocks(np.atleast_1d(array)):
-            if not -limit <= float(block.min()) <= float(block.max()) <= limit:
-                raise _out_of_range(values, array, name, limit)
+        narrowed = dtype if dtype is not None and dtype.itemsize < array.itemsize else None
+        limit = float(np.finfo(np.float64 if narrowed is None else narrowed).max)
+        if not (all_finite(array) if narrowed is None else _all_within(array, limit)):
+            raise _out_of_range(values, array, name, limit)
     return array
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return all(np.count_nonzero(np.isfinite(block)) == block.size for block in row_blocks(array))
+
+
+def _all_within(array: np.ndarray, limit: float) -> bool:
+    return all(-limit <= block.min() <= block.max() <= limit for block in row_blocks(array))
 
 
 def feature_table(values: Any, name: str, dtype: np.dtype | None) -> np.ndarray:
@@ -28,9 +36,7 @@ def feature_table(values: Any, name: str, dtype: np.dtype | None) -> np.ndarray:
     if array.ndim != 2:
         advice = "reshape(-1, 1) makes one column, and reshape(1, -1) one row"
         advice = advice if array.ndim < 2 else f"reshape(len({name}), -1) flattens each row"
-        raise ValueError(
-            f"{name} must have two dimensions, (rows, inputs), but has shape {array.shape}; {advice}"
-        )
+        raise ValueError(f"{name} must have two dimensions, (rows, inputs), but has shape {array.shape}; {advice}")
     if not array.shape[1]:
         raise ValueError(f"{name} has no columns")
     return array
@@ -79,18 +85,12 @@ def check_names(names: tuple[str, ...] | None, fitted: tuple[str, ...] | None, n
     if names is None or fitted is None or names == fitted:
         return
     if sorted(names) == sorted(fitted):
-        moved = [
-            f"{got!r} where {want!r} was" for got, want in zip(names, fitted, strict=True) if got != want
-        ]
+        moved = [f"{got!r} where {want!r} was" for got, want in zip(names, fitted, strict=True) if got != want]
         raise ValueError(f"{name} has its columns in another order than at the first fit: {_some(moved)}")
     # A frame made from a bare array has numbers for names, which say nothing about its columns.
     if tuple(map(str, range(len(names)))) not in (names, fitted):
-        missing, new = (
-            [repr(x) for x in a if x not in b] for a, b in ((fitted, set(names)), (names, set(fitted)))
-        )
-        raise ValueError(
-            f"{name} has other columns than at the first fit: missing {_some(missing)}; new {_some(new)}"
-        )
+        missing, new = ([repr(x) for x in a if x not in b] for a, b in ((fitted, set(names)), (names, set(fitted))))
+        raise ValueError(f"{name} has other columns than at the first fit: missing {_some(missing)}; new {_some(new)}")
 
 
 def _some(items: list[str], most: int = 6) -> str:
@@ -124,9 +124,7 @@ def _numeric(values: Any, name: str) -> np.ndarray:
 def _from_objects(values: Any, name: str) -> np.ndarray:
     objects = np.asarray(values, object)
     if not objects.ndim:
-        raise TypeError(
-            f"{name} must be an array, a list or a DataFrame of numbers, not {type(values).__name__}"
-        )
+        raise TypeError(f"{name} must be an array, a list or a DataFrame of numbers, not {type(values).__name__}")
     refused = {kind for kind in set(map(type, objects.flat)) if not _is_real(kind)}
     if not refused:
         try:

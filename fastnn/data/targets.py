@@ -12,9 +12,7 @@ from .tables import cell, first_where, real_array
 PROBABILITY_TOLERANCE = 1e-3
 
 
-def target_table(
-    values: Any, name: str, rows: int, loss: str, outputs: int, dtype: np.dtype | None
-) -> np.ndarray:
+def target_table(values: Any, name: str, rows: int, loss: str, outputs: int, dtype: np.dtype | None) -> np.ndarray:
     """(rows,) int32 labels, or a (rows, outputs) table."""
     array = real_array(values, name, dtype)
     if array.ndim not in (1, 2):
@@ -39,9 +37,7 @@ def target_table(
         index = first_where(table, lambda y: abs(y.sum(1, np.float64) - 1) > PROBABILITY_TOLERANCE)
         if index is not None:
             total = table[index].sum(dtype=np.float64)
-            raise ValueError(
-                f"{cell(name, index)} sums to {total:g}, but one-hot rows and probabilities sum to 1"
-            )
+            raise ValueError(f"{cell(name, index)} sums to {total:g}, but one-hot rows and probabilities sum to 1")
     return table
 
 
@@ -50,10 +46,9 @@ def _labels(labels: np.ndarray, name: str, classes: int) -> np.ndarray:
         index = first_where(labels, lambda y: (y < 0) | (y.astype(np.float64) >= classes) | (y % 1 != 0))
         if index is not None:
             allowed = {2: "0 or 1", 3: "0, 1 or 2"}.get(classes, f"whole numbers from 0 to {classes - 1}")
-            raise ValueError(
-                f"{cell(name, index)} is {labels[index]}, but the last layer has {classes} units, so labels must be {allowed}"
-            )
-    return np.require(labels, np.int32, "CA")
+            reason = f"the last layer has {classes} units, so labels must be {allowed}"
+            raise ValueError(f"{cell(name, index)} is {labels[index]}, but {reason}")
+    return np.require(labels, np.int32, ["C", "A"])
 
 
 def class_labels(targets: np.ndarray) -> np.ndarray:
@@ -68,32 +63,24 @@ def sample_weights(values: Any, name: str, rows: int, dtype: np.dtype) -> np.nda
         return None
     weights = real_array(values, name, dtype)
     if weights.shape not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"{name} must have one value for each of the {rows} rows, but has shape {weights.shape}"
-        )
+        raise ValueError(f"{name} must have one value for each of the {rows} rows, but has shape {weights.shape}")
     if weights.min() < 0:
         raise ValueError(f"{name}[{weights.argmin()}] is {weights.min()}, but weights cannot be negative")
     if not weights.any():
         raise ValueError(f"{name} is zero for every row")
-    return np.require(weights.ravel(), dtype, "CA")
+    return np.require(weights.ravel(), dtype, ["C", "A"])
 
 
-def class_weights(
-    class_weight: Any, labels: np.ndarray, subset: np.ndarray | None, classes: int
-) -> np.ndarray:
+def class_weights(class_weight: Any, labels: np.ndarray, subset: np.ndarray | None, classes: int) -> np.ndarray:
     """Each row's weight by its class. "balanced" gives each class in `subset` the same total."""
     if isinstance(class_weight, str) and class_weight == "balanced":
         counts = np.bincount(labels if subset is None else labels[subset], minlength=classes)
         return (counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1)))[labels]
     if not isinstance(class_weight, Mapping):
-        raise ValueError(
-            f'class_weight must be "balanced" or a dict from class to weight, not {class_weight!r}'
-        )
+        raise ValueError(f'class_weight must be "balanced" or a dict from class to weight, not {class_weight!r}')
     by_class = np.ones(classes)
     for label, weight in class_weight.items():
         if not isinstance(label, Real | np.bool_) or label not in range(classes):
-            raise ValueError(
-                f"class_weight names the class {label!r}, but the classes are 0 to {classes - 1}"
-            )
+            raise ValueError(f"class_weight names the class {label!r}, but the classes are 0 to {classes - 1}")
         by_class[int(float(label))] = number(f"class_weight[{label}]", weight, 0)
     return by_class[labels]

@@ -46,9 +46,7 @@ class _Call:
         return workspace.run_alone(workspace.job(rows, 1, rows, 1, **fields), 0, 1) / rows
 
 
-def matmul(
-    x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, relu: bool = False
-) -> np.ndarray:
+def matmul(x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, relu: bool = False) -> np.ndarray:
     """x @ weights + bias, for shapes (rows, inputs), (inputs, units) and (units,); rectified if `relu`."""
     call, (x, weights, *biases) = _begin(x=x, weights=weights, **({} if bias is None else {"bias": bias}))
     if x.ndim != 2 or weights.ndim != 2 or x.shape[1] != len(weights):
@@ -57,12 +55,7 @@ def matmul(
         raise ValueError(f"bias has shape {biases[0].shape}, but weights has {weights.shape[1]} columns")
     target, result = call.new(len(x), weights.shape[1])
     op = Op(
-        Kind.PRODUCT,
-        weights.shape[1],
-        len(weights),
-        source=call.read(x),
-        weights=call.read(weights),
-        target=target,
+        Kind.PRODUCT, weights.shape[1], len(weights), source=call.read(x), weights=call.read(weights), target=target
     )
     addend = call.read(biases[0][None])._replace(stride=0) if biases else NONE
     call.run(len(x), op._replace(bias=addend, finish=Finish.RECTIFY if relu else Finish.NOTHING))
@@ -70,26 +63,17 @@ def matmul(
 
 
 def activation(name: str, z: ArrayLike, **settings: float) -> tuple[np.ndarray, np.ndarray]:
-    """An elementwise activation's value and derivative at each of `z`, such as activation("leaky_relu", z, slope=0.1)."""
+    """An elementwise activation's value and derivative at each of `z`. "leaky_relu" takes `slope`."""
     call, (z,) = _begin(z=z)
     certain = {key: formula for key, formula in ACTIVATIONS.items() if "noise" not in operand_names(formula)}
     values = _settings(name, certain, settings)
     (target, value), (slopes, slope) = call.new(1, z.size), call.new(1, z.size)
-    op = Op(
-        Kind.ACTIVATE,
-        z.size,
-        source=call.read(z.reshape(1, -1)),
-        target=target,
-        slopes=slopes,
-        settings=values,
-    )
+    op = Op(Kind.ACTIVATE, z.size, source=call.read(z.reshape(1, -1)), target=target, slopes=slopes, settings=values)
     call.run(1, op._replace(formula=list(ACTIVATIONS).index(name)))
     return value.reshape(z.shape), slope.reshape(z.shape)
 
 
-def loss_and_gradient(
-    name: str, outputs: ArrayLike, targets: ArrayLike, **settings: float
-) -> tuple[float, np.ndarray]:
+def loss_and_gradient(name: str, outputs: ArrayLike, targets: ArrayLike, **settings: float) -> tuple[float, np.ndarray]:
     """The mean over rows of the sum over columns of a loss, and its gradient by `outputs`.
 
     Both arrays are (rows, units). "cross_entropy", "binary_cross_entropy" and "poisson" take logits.
@@ -101,13 +85,7 @@ def loss_and_gradient(
         )
     values = _settings(name, {**ELEMENTWISE_LOSSES, "cross_entropy": lambda: None}, settings)
     deltas, gradient = call.new(*outputs.shape)
-    op = Op(
-        Kind.CROSS_ENTROPY,
-        outputs.shape[1],
-        source=call.read(outputs),
-        target=call.read(targets),
-        deltas=deltas,
-    )
+    op = Op(Kind.CROSS_ENTROPY, outputs.shape[1], source=call.read(outputs), target=call.read(targets), deltas=deltas)
     if name in ELEMENTWISE_LOSSES:
         op = op._replace(kind=Kind.LOSS, formula=list(ELEMENTWISE_LOSSES).index(name), settings=values)
     return call.run(len(outputs), op), gradient
@@ -137,14 +115,10 @@ def _begin(**named: ArrayLike) -> tuple[_Call, list[Any]]:
     arrays = [np.asarray(array) for array in named.values()]
     for name, array in zip(named, arrays, strict=True):
         if array.dtype.kind not in "biuf" or np.ma.is_masked(named[name]):
-            raise TypeError(
-                f"{name} must hold real numbers, none of them masked, but has dtype {array.dtype}"
-            )
+            raise TypeError(f"{name} must hold real numbers, none of them masked, but has dtype {array.dtype}")
         if not array.size:
             raise ValueError(f"{name} is empty")
-    return _Call(
-        np.dtype(np.float32 if all(array.dtype == np.float32 for array in arrays) else np.float64)
-    ), arrays
+    return _Call(np.dtype(np.float32 if all(array.dtype == np.float32 for array in arrays) else np.float64)), arrays
 
 
 def _settings(name: str, formulas: dict[str, Formula], given: dict[str, float]) -> tuple[float, float]:

@@ -36,10 +36,7 @@ def forward(stage: Stage, arrays: list[Array], x: Array, draw: Draw | None) -> t
             noisy = draw is not None and stage.formula in ("dropout", "randomized_relu")
             noise = randomness.noise(*draw, stage.layer, x.shape).astype(x.dtype) if draw and noisy else None
             value, derivative = ACTIVATIONS[stage.formula](x, noise, *stage.settings)
-            return value.astype(x.dtype, copy=False), lambda d: (
-                (d * derivative).astype(x.dtype, copy=False),
-                [],
-            )
+            return value.astype(x.dtype, copy=False), lambda d: ((d * derivative).astype(x.dtype, copy=False), [])
         case Softmax():
             p = softmax(x, axis=1)
             return p, lambda d: (p * (d - (d * p).sum(1, keepdims=True)), [])
@@ -69,8 +66,17 @@ class Engine:
     def __init__(self, layout: Layout, parameters: Array) -> None:
         self._layout, self._arrays = layout, layout.views(parameters)
 
-    def train(self, data: Dataset, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
-        order = _rows(data)
+    def open(self, data: Dataset) -> "Session":
+        return Session(self._layout, self._arrays, data)
+
+
+class Session:
+    def __init__(self, layout: Layout, arrays: list[list[Array]], data: Dataset) -> None:
+        self._layout, self._arrays, self._data = layout, arrays, data
+        self._rows = np.arange(data.rows) if data.subset is None else data.subset
+
+    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+        order = self._rows
         if plan.shuffle_key is not None:
             order = order[randomness.permutation(len(order), plan.shuffle_key)]
         moments = [self._layout.views(moment) for moment in plan.moments]
@@ -78,28 +84,22 @@ class Engine:
         for batch, rows in enumerate(np.split(order, np.arange(1, plan.batches) * plan.batch_rows)):
             step, rate = plan.first_step + batch, float(plan.rates[batch % len(plan.rates)])
             with np.errstate(all="ignore"):
-                loss, gradients = self.loss_and_gradients(
-                    data, rows, plan.objective, Draw(plan.noise_key, step)
-                )
+                loss, gradients = self.loss_and_gradients(rows, plan.objective, Draw(plan.noise_key, step))
                 for index, stage in enumerate(self._layout.stages):
                     stage_rate = 0.0 if isinstance(stage, Affine) and not stage.trainable else rate
                     for part, gradient in enumerate(gradients[index]):
                         array = self._arrays[index][part]
                         if isinstance(stage, Affine) and part == 0:
                             array *= 1 - stage_rate * plan.rule.weight_decay
-                        array -= descent(
-                            plan.rule, stage_rate, step + 1, gradient, [m[index][part] for m in moments]
-                        )
+                        array -= descent(plan.rule, stage_rate, step + 1, gradient, [m[index][part] for m in moments])
             total += loss * len(rows)
             report((batch + 1) / plan.batches)
         return total / len(order)
 
-    def loss_and_gradients(
-        self, data: Dataset, rows: Array, objective: Objective, draw: Draw
-    ) -> tuple[float, list[list[Array]]]:
+    def loss_and_gradients(self, rows: Array, objective: Objective, draw: Draw) -> tuple[float, list[list[Array]]]:
         stages = self._layout.stages
-        x, backwards = self._forward(data, rows, len(stages) - objective.from_logits, draw)
-        loss, delta = self._loss(data, rows, x, objective)
+        x, backwards = self._forward(rows, len(stages) - objective.from_logits, draw)
+        loss, delta = self._loss(rows, x, objective)
         gradients: list[list[Array]] = [[] for _ in stages]
         for index, backward in reversed(list(enumerate(backwards))):
             delta, gradients[index] = backward(delta)
@@ -110,40 +110,38 @@ class Engine:
                 gradients[index][0] += stage.l1 * np.sign(weights) + 2 * stage.l2 * weights
         return loss, gradients
 
-    def infer(
-        self, data: Dataset, depth: int | None, objective: Objective | None, threads: int | None
-    ) -> tuple[Array, float]:
-        outputs = np.empty((data.rows, 0 if depth is None else self._layout.width(depth)), self._layout.dtype)
-        order, total = _rows(data), 0.0
+    def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[Array, float]:
+        outputs = np.empty((self._data.rows, 0 if depth is None else self._layout.width(depth)), self._layout.dtype)
+        order, total = self._rows, 0.0
         for start in range(0, len(order), INFERENCE_ROWS):
             rows = order[start : start + INFERENCE_ROWS]
             with np.errstate(all="ignore"):
                 if objective:
-                    x, _ = self._forward(data, rows, len(self._layout.stages) - objective.from_logits, None)
-                    total += self._loss(data, rows, x, objective)[0] * len(rows)
+                    x, _ = self._forward(rows, len(self._layout.stages) - objective.from_logits, None)
+                    total += self._loss(rows, x, objective)[0] * len(rows)
                 if depth is not None:
-                    x, _ = self._forward(data, rows, depth, None)
-                    scaling = data.target_scaling
+                    x, _ = self._forward(rows, depth, None)
+                    scaling = self._data.target_scaling
                     outputs[start : start + len(rows)] = x / scaling.factor + scaling.offset if scaling else x
         return outputs, total / len(order)
 
-    def _forward(
-        self, data: Dataset, rows: Array, depth: int, draw: Draw | None
-    ) -> tuple[Array, list[Backward]]:
-        x, backwards = self._scaled(data.features[rows], data.feature_scaling), []
+    def _forward(self, rows: Array, depth: int, draw: Draw | None) -> tuple[Array, list[Backward]]:
+        x, backwards = self._scaled(self._data.features[rows], self._data.feature_scaling), []
         for stage, arrays in zip(self._layout.stages[:depth], self._arrays, strict=False):
             x, backward = forward(stage, arrays, x, draw)
             backwards.append(backward)
         return x, backwards
 
-    def _loss(self, data: Dataset, rows: Array, x: Array, objective: Objective) -> tuple[float, Array]:
-        assert data.targets is not None
-        targets = data.targets[rows, None] == np.arange(x.shape[1]) if data.labelled else data.targets[rows]
+    def _loss(self, rows: Array, x: Array, objective: Objective) -> tuple[float, Array]:
+        assert self._data.targets is not None
+        targets = (
+            self._data.targets[rows, None] == np.arange(x.shape[1]) if self._data.labelled else self._data.targets[rows]
+        )
         losses, slopes = LOSSES[objective.formula](
-            x, self._scaled(targets, data.target_scaling), *objective.settings
+            x, self._scaled(targets, self._data.target_scaling), *objective.settings
         )
         weights = (
-            (1 if data.weights is None else data.weights[rows, None]) * objective.output_weight / len(rows)
+            (1 if self._data.weights is None else self._data.weights[rows, None]) * objective.output_weight / len(rows)
         )
         return float((weights * losses).sum()), (weights * slopes).astype(x.dtype, copy=False)
 
@@ -151,7 +149,3 @@ class Engine:
         return ((values - scaling.offset) * scaling.factor if scaling else values).astype(
             self._layout.dtype, copy=False
         )
-
-
-def _rows(data: Dataset) -> Array:
-    return np.arange(data.rows) if data.subset is None else data.subset

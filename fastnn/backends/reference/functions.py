@@ -23,9 +23,7 @@ ACTIVATIONS: dict[str, Callable[..., tuple[Array, Any]]] = {
     ),
     "gelu": lambda z, u: (z * ndtr(z), ndtr(z) + z * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)),
     "exp": lambda z, u: (np.exp(z), np.exp(z)),
-    "dropout": lambda z, u, rate: (
-        (z, 1) if u is None else (z * (u >= rate) / (1 - rate), (u >= rate) / (1 - rate))
-    ),
+    "dropout": lambda z, u, rate: (z, 1) if u is None else (z * (u >= rate) / (1 - rate), (u >= rate) / (1 - rate)),
 }
 
 # Each gives (loss, derivative) for every output. The last three take logits.
@@ -33,16 +31,10 @@ LOSSES: dict[str, Callable[..., tuple[Array, Array]]] = {
     "mse": lambda a, y: ((a - y) ** 2, 2 * (a - y)),
     "half_squared_error": lambda a, y: ((a - y) ** 2 / 2, a - y),
     "mae": lambda a, y: (abs(a - y), np.sign(a - y)),
-    "huber": lambda a, y: (
-        np.where(abs(a - y) <= 1, (a - y) ** 2 / 2, abs(a - y) - 0.5),
-        np.clip(a - y, -1, 1),
-    ),
+    "huber": lambda a, y: (np.where(abs(a - y) <= 1, (a - y) ** 2 / 2, abs(a - y) - 0.5), np.clip(a - y, -1, 1)),
     "quantile": lambda a, y, q: (np.maximum(q * (y - a), (q - 1) * (y - a)), (a > y) * (1 - q) - (a < y) * q),
     "poisson": lambda z, y: (np.exp(z) - y * z, np.exp(z) - y),
-    "binary_cross_entropy": lambda z, y: (
-        y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z),
-        expit(z) - y,
-    ),
+    "binary_cross_entropy": lambda z, y: (y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z), expit(z) - y),
     "cross_entropy": lambda z, y: (-y * log_softmax(z, axis=1), softmax(z, axis=1) - y),
 }
 

@@ -47,9 +47,7 @@ class _Fragment(JITCodeLibrary):
 
 class _FragmentCompiler(Compiler):
     def __init__(self, typing_context: Any, target_context: Any, _: Any, *rest: Any) -> None:
-        super().__init__(
-            typing_context, target_context, _Fragment(target_context.codegen(), "fragment"), *rest
-        )
+        super().__init__(typing_context, target_context, _Fragment(target_context.codegen(), "fragment"), *rest)
 
 
 @functools.cache

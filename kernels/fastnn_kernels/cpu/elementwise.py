@@ -1,35 +1,40 @@
 """Passes that treat each element alone."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from ..formulas import configured, hashing, operand_names
 from ..formulas.activations import ACTIVATIONS
 from ..plan.ops import Finish, Op
-from ..staging import Value, cases, kernel, span, when
+from ..staging import Value, cases, constant, kernel, span, when
 from .job import Chunk, Job
 from .matrix import Matrix
 from .tile import finished
+
+
+def _derived(*numbers: Any) -> Any:
+    return functools.reduce(hashing.derive, (number.astype(np.uint32) for number in numbers))
 
 
 @kernel(shared=True)
 def activate(job: Job, op: Op, chunk: Chunk, source: Matrix, target: Matrix, slopes: Matrix) -> None:
     """If there are `slopes`, they become the formula's, times what they held if `op.finish` says so."""
     columns, compounds = op.columns, op.finish == Finish.MULTIPLY
-    layer_key = job.noise_key.astype(np.uint32)
-    for coordinate in (chunk.step, op.layer):
-        layer_key = hashing.derive(layer_key, coordinate.astype(np.uint32))
+    layer_key = _derived(job.noise_key, chunk.step, op.layer)
 
     for formula in cases(op.formula, ACTIVATIONS.values()):
         function = configured(formula, op.settings)
         for row in span(chunk.mine):
-            row_key = hashing.derive(layer_key, (chunk.offset + chunk.first + row).astype(np.uint32))
-            for column in source.vectors(columns):
+            row_key = _derived(layer_key, chunk.offset + chunk.first + row)
+            for column, padded in source.masked_vectors(columns):
                 operands = [source.load(row, column)]
                 if "noise" in operand_names(formula):
-                    units = source.lane_numbers(column).astype(np.uint32)
+                    units = constant(range(source.lanes), np.uint32) + column.astype(np.uint32)
                     operands.append(hashing.uniform(hashing.derive(row_key, units), source.dtype))
                 value, slope = function(*operands)
-                target.store(row, column, np.where(source.real(column, columns), value, 0))
+                target.store(row, column, padded(value))
                 with when(slopes.exists & ~compounds):
                     slopes.store(row, column, slope)
                 with when(compounds):
@@ -42,6 +47,4 @@ def finish_in_place(op: Op, rows: Value, target: Matrix, slopes: Matrix) -> None
     for finish in cases(op.finish, Finish):
         for row in span(rows):
             for column in target.vectors(columns):
-                target.store(
-                    row, column, finished(finish, target.load(row, column), slopes.row(row) + column)
-                )
+                target.store(row, column, finished(finish, target.load(row, column), slopes.row(row) + column))

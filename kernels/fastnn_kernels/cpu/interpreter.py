@@ -15,7 +15,7 @@ from .product import dots, multiply
 from .softmax import softmax, softmax_backward
 from .system import FLUSH_SUBNORMALS, float_mode, set_float_mode
 from .tables import gather, scatter
-from .team import barrier, share
+from .team import barrier, share, turns_taken
 from .tile import Epilogue
 from .update import Pace, debiasing, learning_rate
 
@@ -26,9 +26,7 @@ def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
     end = Epilogue(on.target, on.bias, op.finish, on.slopes)
     if kind in (Kind.PRODUCT, Kind.PRODUCT_TRANSPOSED):
         left = Strided(on.source.data, on.source.stride, np.int64(1))
-        multiply(
-            rows, op.columns, op.depth, left, on.weights, kind == Kind.PRODUCT_TRANSPOSED, end, team.spare
-        )
+        multiply(rows, op.columns, op.depth, left, on.weights, kind == Kind.PRODUCT_TRANSPOSED, end, team.spare)
     elif kind == Kind.DOTS:
         dots(rows, op.columns, op.depth, on.source, on.weights, end)
     elif kind == Kind.GATHER_FEATURES:
@@ -90,10 +88,11 @@ def locate(job: Job, batch: int, index: int, first: int, stop: int) -> Chunk:
 
 
 @inner
-def run_ticks(
-    job: Job, ops: np.ndarray, bounds: np.ndarray, team: Team, first_tick: int, stop_tick: int
-) -> None:
-    sweeps, turn = len(bounds) - 1, 0
+def run_ticks(job: Job, ops: np.ndarray, bounds: np.ndarray, team: Team, first_tick: int, stop_tick: int) -> None:
+    # The first barrier holds a member until its team is awake. It passes at once if the member has been here.
+    sweeps, turn = len(bounds) - 1, max(1, turns_taken(job, team))
+    if team.size > 1 and not barrier(job, team, turn):
+        return
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)
     for tick in range(first_tick, stop_tick):
         batch, within = divmod(tick, sweeps * job.chunks)

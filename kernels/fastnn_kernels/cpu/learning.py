@@ -7,7 +7,7 @@ from .compilation import inner
 from .job import Chunk, Job, Team
 from .matrix import Matrix, Operands, Strided, corner, item_bytes, shift
 from .product import NOTHING, PANEL_BYTES, as_panels, multiply
-from .team import share
+from .team import claim, share
 from .tile import Epilogue, multiply_block
 from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, GRADIENT_BYTES, PACKED_BYTES, PACKING_ROOM, TUNING
 from .update import Gradient, Pace, update
@@ -62,5 +62,7 @@ def shard_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) ->
 @inner
 def apply_gradient(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) -> None:
     first, stop = share(team, op.depth, 1)
+    for shard in range(op.shards):
+        claim(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
     gradient = Gradient(corner(on.deltas, first, 0), on.source, op.shards)
     update(job, op, chunk, pace, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..formulas import configured, elementary, losses
 from ..plan.ops import Op
-from ..staging import Pointer, Variable, cases, either, kernel, span, stack_array, when
+from ..staging import Pointer, Variable, cases, constant, either, kernel, span, stack_array, when
 from .job import TALLY_STRIDE, Chunk, Job
 from .matrix import Matrix
 from .softmax import exponentiated
@@ -27,20 +27,17 @@ def tally(job: Job, index: Any, amount: Any) -> None:
 
 
 @kernel(shared=True)
-def elementwise_loss(
-    job: Job, op: Op, chunk: Chunk, outputs: Matrix, targets: Matrix, deltas: Matrix
-) -> None:
+def elementwise_loss(job: Job, op: Op, chunk: Chunk, outputs: Matrix, targets: Matrix, deltas: Matrix) -> None:
     columns, per_row = op.columns, 1 / chunk.batch_rows.astype(outputs.dtype)
     for formula in cases(op.formula, losses.ELEMENTWISE_LOSSES.values()):
         function = configured(formula, op.settings)
         for row in span(chunk.mine):
             weight = _weight(job, op, row_at(job, chunk.position + row))
             total = Variable(outputs.splat(0))
-            for column in outputs.vectors(columns):
+            for column, padded in outputs.masked_vectors(columns):
                 loss, slope = function(outputs.load(row, column), targets.load(row, column))
-                real = outputs.real(column, columns)
-                total.value += np.where(real, loss, 0)
-                deltas.store(row, column, np.where(real, slope * (weight * per_row), 0))
+                total.value += padded(loss)
+                deltas.store(row, column, padded(slope * (weight * per_row)))
             with when(op.reported != 0):
                 tally(job, chunk.first + row, weight * total.value.reduce())
 
@@ -57,26 +54,24 @@ def cross_entropy(job: Job, op: Op, chunk: Chunk, logits: Matrix, targets: Matri
                 row, top, log_total = group.first + member, group.tops[member], log_totals[member]
                 table_row = row_at(job, chunk.position + row)
                 weight, inverse = _weight(job, op, table_row), 1 / group.totals[member]
-                total = Variable(logits.splat(0))
-                if labelled:
-                    label = Pointer.at(job.labels, np.int32)[table_row]
-                for column in logits.vectors(columns):
-                    if labelled:
-                        units = logits.lane_numbers(column)
-                        target = np.where(units == label.astype(units.dtype), logits.splat(1), 0)
-                    else:
-                        target = targets.load(row, column)
-                    log_probability = logits.load(row, column) - top - log_total
-                    loss, slope = losses.cross_entropy(
-                        log_probability, deltas.load(row, column) * inverse, target
-                    )
-                    total.value += loss
-                    deltas.store(row, column, slope * (weight * per_row))
+
+                def score(column: Any, target: Any) -> tuple[Any, Any]:
+                    logit, power = (matrix.row(row).load(column, target.lanes) for matrix in (logits, deltas))
+                    loss, slope = losses.cross_entropy(logit - top - log_total, power * inverse, target)
+                    return loss, slope * (weight * per_row)
+
+                if labelled:  # the target is 0 in every column but one
+                    label = Pointer.at(job.labels, np.int32)[table_row].astype(np.int64)
+                    loss, slope_at_label = score(label, constant(1, logits.dtype))
+                    for column in logits.vectors(columns):
+                        deltas.store(row, column, score(column, logits.splat(0))[1])
+                    deltas.store(row, label, slope_at_label)
+                else:
+                    total = Variable(logits.splat(0))
+                    for column in logits.vectors(columns):
+                        shares, slopes = score(column, targets.load(row, column))
+                        total.value += shares
+                        deltas.store(row, column, slopes)
+                    loss = total.value.reduce()
                 with when(op.reported != 0):
-                    # One label's loss needs no sum over the lanes.
-                    loss = (
-                        log_total - (logits.row(row)[label.astype(np.int64)] - top)
-                        if labelled
-                        else total.value.reduce()
-                    )
                     tally(job, chunk.first + row, weight * loss)

@@ -1,6 +1,6 @@
 """Views of matrices. Compiled code makes and moves them; staged kernels use their methods."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,15 +43,17 @@ class Matrix(NamedTuple):
         """Loops over the first column of each vector in a row."""
         return span(columns, self.lanes)
 
-    def lane_numbers(self, column: Any) -> Any:
-        """The column of each lane, in integers as wide as the elements."""
-        integer = np.dtype(f"i{self.dtype.itemsize}")
-        return constant(range(self.lanes), integer) + column.astype(integer)
+    def masked_vectors(self, columns: Any) -> Iterator[tuple[Any, Callable[..., Any]]]:
+        """Likewise, with a function that fills a vector's padding. Only a row's last vector pays for it."""
+        last = (columns - 1) & -self.lanes
+        for column in span(last, self.lanes):
+            yield column, lambda vector, filling=0: vector
+        yield last, lambda vector, filling=0: np.where(self.real(last, columns), vector, filling)
 
     def real(self, column: Any, columns: Any) -> Any:
         """Which lanes of the vector at `column` are not padding."""
-        lanes = self.lane_numbers(column)
-        return lanes < columns.astype(lanes.dtype)
+        integer = np.dtype(f"i{self.dtype.itemsize}")
+        return constant(range(self.lanes), integer) < np.minimum(columns - column, self.lanes).astype(integer)
 
     def splat(self, number: float) -> Any:
         return constant(number, self.dtype).broadcast(self.lanes)

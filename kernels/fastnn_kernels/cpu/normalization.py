@@ -26,9 +26,7 @@ def _sum_rows(rows: Value, zero: Any, term: Callable[[Any], Any]) -> Any:
     return sum(total.value for total in sums)
 
 
-def _standardizer(
-    op: Op, source: Matrix, statistics: Matrix, column: Any
-) -> tuple[Callable[[Any], Any], Any]:
+def _standardizer(op: Op, source: Matrix, statistics: Matrix, column: Any) -> tuple[Callable[[Any], Any], Any]:
     mean = statistics.load(StatisticsRow.MEAN, column)
     inverse = formulas.inverse_deviation(statistics.load(StatisticsRow.VARIANCE, column), op.settings[0])
     return lambda row: formulas.standardized(source.load(row, column), mean, inverse), inverse
@@ -65,9 +63,7 @@ def _squared(x: Any) -> Any:
 
 
 @kernel()
-def normalize(
-    op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: Matrix, target: Matrix
-) -> None:
+def normalize(op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: Matrix, target: Matrix) -> None:
     for column in source.vectors(op.columns):
         standard, _ = _standardizer(op, source, statistics, column)
         gain, shift = weights.load(NormRow.GAIN, column), weights.load(NormRow.SHIFT, column)
@@ -76,9 +72,7 @@ def normalize(
 
 
 @kernel()
-def norm_gradient(
-    op: Op, chunk: Chunk, columns: Value, source: Matrix, statistics: Matrix, deltas: Matrix
-) -> None:
+def norm_gradient(op: Op, chunk: Chunk, columns: Value, source: Matrix, statistics: Matrix, deltas: Matrix) -> None:
     def take_in(column: Any) -> None:
         standard, _ = _standardizer(op, source, statistics, column)
         terms = {
@@ -104,9 +98,7 @@ def normalize_backward(
         mean_slope = statistics.load(StatisticsRow.SHIFT_GRADIENT, column) * per_row
         mean_product = statistics.load(StatisticsRow.GAIN_GRADIENT, column) * per_row
         for row in span(chunk.mine):
-            slope = formulas.input_slope(
-                deltas.load(row, column), standard(row), mean_slope, mean_product, gain
-            )
+            slope = formulas.input_slope(deltas.load(row, column), standard(row), mean_slope, mean_product, gain)
             target.store(row, column, slope)
 
 
@@ -114,10 +106,7 @@ def normalize_backward(
 def track(op: Op, columns: Value, statistics: Matrix, weights: Matrix) -> None:
     for column in weights.vectors(columns):
         mass = weights.load(NormRow.MASS, column)
-        for running, observed in (
-            (NormRow.MEAN, StatisticsRow.MEAN),
-            (NormRow.VARIANCE, StatisticsRow.VARIANCE),
-        ):
+        for running, observed in ((NormRow.MEAN, StatisticsRow.MEAN), (NormRow.VARIANCE, StatisticsRow.VARIANCE)):
             average, new_mass = formulas.tracked(
                 weights.load(running, column), statistics.load(observed, column), mass, op.settings[0]
             )

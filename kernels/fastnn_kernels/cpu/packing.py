@@ -35,9 +35,7 @@ def pack(depth: Value, columns: Value, source: Matrix, panels: Panels) -> None:
             # Rows are padded to a cache line, which a panel may outreach.
             for offset in range(0, width, source.lanes):
                 with when(column + offset < columns):
-                    panels.data[_place(panels, k, column, source.lanes) + offset] = source.load(
-                        k, column + offset
-                    )
+                    panels.data[_place(panels, k, column, source.lanes) + offset] = source.load(k, column + offset)
 
 
 @kernel(shared=True)

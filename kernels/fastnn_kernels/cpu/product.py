@@ -35,14 +35,7 @@ def as_panels(rows: int, columns: int, depth: int, right: Matrix, transposed: bo
 
 @inner
 def multiply(
-    rows: int,
-    columns: int,
-    depth: int,
-    left: Strided,
-    right: Matrix,
-    transposed: bool,
-    end: Epilogue,
-    spare: Pointer,
+    rows: int, columns: int, depth: int, left: Strided, right: Matrix, transposed: bool, end: Epilogue, spare: Pointer
 ) -> None:
     """`end.result` = epilogue(left @ right), or left @ right.T."""
     column_block = BLOCK_ROW_BYTES // item_bytes(spare)

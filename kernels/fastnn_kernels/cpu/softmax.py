@@ -23,22 +23,20 @@ class Group(NamedTuple):
     totals: Pointer
 
 
-def exponentiated(rows: Value, columns: Value, logits: Matrix, target: Matrix) -> Iterator[Group]:
+def exponentiated(rows: Any, columns: Any, logits: Matrix, target: Matrix) -> Iterator[Group]:
     tops, totals = (stack_array(logits.lanes, logits.dtype) for _ in range(2))
     totals[0] = logits.splat(1)
     for first in span(rows, logits.lanes):
         count = np.minimum(rows - first, logits.lanes)
         for row in span(count):
             top = Variable(logits.splat(-np.inf))
-            for column in logits.vectors(columns):
-                z = np.where(logits.real(column, columns), logits.load(first + row, column), -np.inf)
-                top.value = np.maximum(top.value, z)
+            for column, padded in logits.masked_vectors(columns):
+                top.value = np.maximum(top.value, padded(logits.load(first + row, column), -np.inf))
             tops[row] = top.value.reduce(np.maximum)
         for row in span(count):
             total = Variable(logits.splat(0))
-            for column in logits.vectors(columns):
-                power = elementary.exp(logits.load(first + row, column) - tops[row])
-                power = np.where(logits.real(column, columns), power, 0)
+            for column, padded in logits.masked_vectors(columns):
+                power = padded(elementary.exp_of_negative(logits.load(first + row, column) - tops[row]))
                 target.store(first + row, column, power)
                 total.value += power
             totals[row] = total.value.reduce()

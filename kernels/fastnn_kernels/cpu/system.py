@@ -24,11 +24,7 @@ def float_mode() -> Value:
         slot = stack_array(1, np.uint32)
         _mxcsr("stmxcsr", slot)
         return slot[0].astype(np.int64)
-    return (
-        Value(llvm_call("llvm.aarch64.get.fpcr", ir.IntType(64)), np.int64)
-        if IS_ARM
-        else constant(0, np.int64)
-    )
+    return Value(llvm_call("llvm.aarch64.get.fpcr", ir.IntType(64)), np.int64) if IS_ARM else constant(0, np.int64)
 
 
 @kernel()

@@ -33,9 +33,7 @@ def _read(address: Any, element: np.dtype, lanes: int) -> Any:
 
 
 def _scaling(table: Table, column: Any, lanes: int) -> tuple[Any, Any]:
-    offset, factor = (
-        Pointer.at(address, np.float64).load(column, lanes) for address in (table.offset, table.factor)
-    )
+    offset, factor = (Pointer.at(address, np.float64).load(column, lanes) for address in (table.offset, table.factor))
     return offset, factor
 
 

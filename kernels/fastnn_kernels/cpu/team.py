@@ -1,9 +1,12 @@
 """How the members of a team divide work and wait for each other."""
 
+from ..plan.layout import LINE_BYTES
+from ..staging import Value, kernel, span, when
 from .compilation import inner
 from .job import FLAG_BYTES, Job, Team
+from .matrix import Matrix
 from .system import observe, pause, publish, yield_core
-from .tuning import SPINS_BEFORE_YIELD
+from .tuning import CLAIM_BYTES, SPINS_BEFORE_YIELD
 
 
 @inner
@@ -14,6 +17,20 @@ def share(team: Team, count: int, granule: int) -> tuple[int, int]:
     granules = (count + granule - 1) // granule
     first, stop = granules * team.member // team.size, granules * (team.member + 1) // team.size
     return first * granule, min(stop * granule, count)
+
+
+@kernel()
+def claim(team: Team, matrix: Matrix, rows: Value) -> None:
+    """Asks at once for rows that another member may have written, so that their long latencies overlap."""
+    count, size = rows * matrix.stride, matrix.dtype.itemsize
+    with when((team.size > 1) & (count <= CLAIM_BYTES // size)):
+        for index in span(count, LINE_BYTES // size):
+            matrix.data.prefetch(index)
+
+
+@inner
+def turns_taken(job: Job, team: Team) -> int:
+    return observe(job.flags + (team.member + 1) * FLAG_BYTES)
 
 
 @inner

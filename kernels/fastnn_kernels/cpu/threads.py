@@ -69,7 +69,7 @@ def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -
 
 def spare(dtype: np.dtype) -> np.ndarray:
     """This thread's room for packed panels and blocks of gradient."""
-    rooms = _LOCAL.__dict__
+    rooms: dict[Any, np.ndarray] = vars(_LOCAL)
     if dtype not in rooms:
         rooms[dtype] = aligned_zeros(SPARE_BYTES // dtype.itemsize, dtype)
     return rooms[dtype]

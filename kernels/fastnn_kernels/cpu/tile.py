@@ -13,7 +13,7 @@ from ..formulas.activations import relu
 from ..plan.ops import Finish
 from ..staging import Pointer, Value, Variable, cases, kernel, loop_while, span, when
 from .matrix import Matrix, Strided
-from .tuning import TUNING
+from .tuning import PREFETCH_DEPTH, TUNING
 
 
 class Panels(NamedTuple):
@@ -41,18 +41,15 @@ def finished(finish: Finish, value: Any, slopes: Pointer) -> Any:
     return value * slopes.load(0, value.lanes) if finish == Finish.MULTIPLY else value
 
 
-def _tile(
-    rows: list[Any], columns: list[Any], depth: Value, left: Strided, right: Panels, end: Epilogue
-) -> None:
+def _tile(rows: list[Any], columns: list[Any], depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
     lanes, per_panel = end.result.lanes, TUNING.panel_vectors
     first_panel = right.data + columns[0] // (per_panel * lanes) * right.panel_step
-    vectors = [
-        first_panel + v // per_panel * right.panel_step + v % per_panel * lanes for v in range(len(columns))
-    ]
+    vectors = [first_panel + v // per_panel * right.panel_step + v % per_panel * lanes for v in range(len(columns))]
     starts = [left.data + row * left.row_step for row in rows]
     sums = [[Variable(end.result.splat(0)) for _ in columns] for _ in rows]
 
     for k in span(depth):
+        first_panel.prefetch((k + PREFETCH_DEPTH) * right.stride)
         right_row = [vector.load(k * right.stride, lanes) for vector in vectors]
         for start, row_sums in zip(starts, sums, strict=True):
             element = start[k * left.column_step].broadcast(lanes)
@@ -75,9 +72,7 @@ def _tile(
 
 
 @kernel(shared=True)
-def multiply_block(
-    rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue
-) -> None:
+def multiply_block(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
     """`end.result` = epilogue(left @ right). A strip of `left` stays in L1 while the panels pass."""
     heights, lanes = sorted(TUNING.tiles), end.result.lanes
     top = Variable(0)
@@ -88,13 +83,10 @@ def multiply_block(
         choice = sum((remaining > height).astype(np.int64) for height in heights[:-1])
         for height in cases(choice, heights):
             # A tile that overhangs computes its last row twice, which needs no code for the edge.
-            strip = [
-                np.minimum(top.value + r, rows - 1) if r == height - 1 else top.value + r
-                for r in range(height)
-            ]
+            strip = [np.minimum(top.value + r, rows - 1) if r == height - 1 else top.value + r for r in range(height)]
             column = Variable(0)
             for width in TUNING.tiles[height]:
-                for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):  # noqa: B023
+                for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
                     _tile(strip, [column.value + v * lanes for v in range(width)], depth, left, right, end)
                     column.value += width * lanes
             top.value += height

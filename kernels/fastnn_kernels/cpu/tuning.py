@@ -27,13 +27,15 @@ TUNINGS = {
 DEPTH_BLOCK = 256
 BLOCK_ROW_BYTES = 1024
 PACKED_BYTES = DEPTH_BLOCK * BLOCK_ROW_BYTES
-# Packing pays when the operand outgrows L1 and this many rows reuse it.
-PACK_ABOVE_BYTES = 16 << 10
+# Packing pays when a block is spread over this much memory, and this many rows reuse it.
+PACK_ABOVE_BYTES = 192 << 10
 PACK_ABOVE_ROWS = 18
 GRADIENT_BYTES = 12 << 10  # of gradient waiting in L1 for its update
 PACKING_ROOM = PACKED_BYTES + (32 << 10)  # depth is rounded up, and panels are a line apart
 SPARE_BYTES = PACKING_ROOM + GRADIENT_BYTES  # for each thread
-PREFETCH_ROWS = 4  # how far the gather looks ahead
+PREFETCH_DEPTH = 8  # how far a tile looks ahead
+CLAIM_BYTES = 96 << 10  # the most that is asked for at once from another core's cache
+PREFETCH_ROWS = 8  # how far the gather looks ahead
 SPINS_BEFORE_YIELD = 256
 
 # From Numba's target, never the host's: the disk cache is keyed on the same tuple.

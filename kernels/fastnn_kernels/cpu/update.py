@@ -65,9 +65,7 @@ def update(
                     factor, penalty = Variable(weights.splat(1)), Variable(weights.splat(0))
                     with when(gradient.factors.exists):
                         factor.value = gradient.factors.data[first + row].broadcast(weights.lanes)
-                    moments = [
-                        weights.row(row) + distance for distance in distances[: updates.moment_count(formula)]
-                    ]
+                    moments = [weights.row(row) + distance for distance in distances[: updates.moment_count(formula)]]
                     for column in weights.vectors(columns):
                         weight, slope = weights.load(row, column), Variable(gradient.rows.load(row, column))
                         if summed:

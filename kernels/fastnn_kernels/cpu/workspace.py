@@ -1,5 +1,6 @@
 """A program with the memory that it runs in, and the running of it."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,11 @@ from ..plan.ops import Kind, record_dtype
 from ..plan.programs import Program
 from . import interpreter, threads
 from .job import ELEMENTS, FLAG_BYTES, TALLY_STRIDE, Job, Table
-from .pacing import Pacer
+from .pacing import WARM_TICKS, Pacer
 
-PRODUCTS = (Kind.PRODUCT, Kind.PRODUCT_TRANSPOSED, Kind.DOTS, Kind.GRADIENT, Kind.LEARN)
+IS_PRODUCT = np.isin(
+    range(len(Kind) + 1), (Kind.PRODUCT, Kind.PRODUCT_TRANSPOSED, Kind.DOTS, Kind.GRADIENT, Kind.LEARN)
+)
 PASS_FLOPS = 20  # what an element of any other operation is worth
 
 
@@ -52,11 +55,11 @@ class Workspace:
         self.memory, self.program = memory, program
         self._tallies = aligned_zeros((program.tallies, TALLY_STRIDE), np.float64)
         self._flags = aligned_zeros((program.batching.shards + 1, FLAG_BYTES // 8), np.int64)
-        self._addresses = {"tallies": address(self._tallies), "flags": address(self._flags)}
+        self._addresses: dict[str, Any] = {"tallies": address(self._tallies), "flags": address(self._flags)}
         self._job_dtype = record_dtype(Job, memory.dtype)
 
         ops, batching = program.ops, program.batching
-        row_flops = ops["columns"] @ np.where(np.isin(ops["kind"], PRODUCTS), 2 * ops["depth"], PASS_FLOPS)
+        row_flops = ops["columns"] @ np.where(IS_PRODUCT[ops["kind"]], 2 * ops["depth"], PASS_FLOPS)
         self.tick_flops = float(row_flops) * batching.chunk_rows / program.sweeps
         self._pacer = Pacer(self.tick_flops)
 
@@ -73,34 +76,42 @@ class Workspace:
         return self._total()
 
     def run_shared(
-        self, job: np.ndarray, ticks: int, limit: int | None, report: Callable[[float], None]
+        self, job: np.ndarray, ticks: int, limit: int | None, report: Callable[[float], None], *, holding: object
     ) -> float:
-        """Runs a whole job in slices, each on the team that is fastest then. Returns the sum of its losses."""
+        """Runs a whole job in slices, each on the team that is fastest then. Returns the sum of its losses.
+
+        `holding` owns the job's arrays. Workers keep it alive, in case an interrupt leaves one behind.
+        """
+        if not self._pacer.wants_slices(ticks):
+            return self.run_alone(job, 0, ticks)
         self._tallies.fill(0)
-        limit = (limit or threads.available_threads()) if self._pacer.wants_team(ticks) else 1
+        limit = min(limit or threads.available_threads(), self.program.batching.shards)
         done = 0
         while done < ticks:
-            size, count = self._pacer.next_slice(min(limit, self.program.batching.shards))
-            stop, began = min(ticks, done + count), time.perf_counter()
-            self._run_slice(job, size, done, stop)
-            self._pacer.record(size, stop - done, time.perf_counter() - began)
+            size, count = self._pacer.next_slice(limit)
+            stop = min(ticks, done + count)
+            self._flags.fill(0)
+            work = functools.partial(self._run_slice, job, size, done, stop, holding)
+            threads.run_team(size, work, lambda: self._flags[0].fill(1))
             done = stop
             report(done / ticks)
         return self._total()
 
-    def _run_slice(self, job: np.ndarray, size: int, first: int, stop: int) -> None:
-        if size == 1:
-            self._run(job, 0, 1, first, stop)
-        else:
-            self._flags.fill(0)
-            threads.run_team(
-                size, lambda member: self._run(job, member, size, first, stop), lambda: self._flags[0].fill(1)
-            )
+    def _run_slice(self, job: np.ndarray, size: int, first: int, stop: int, holding: object, member: int) -> None:
+        if member:
+            self._run(job, member, size, first, stop)
+            return
+        if size > 1:
+            warm = first + WARM_TICKS if stop - first > WARM_TICKS else first
+            self._run(job, 0, size, first, warm)
+            first = warm
+        began = time.perf_counter()
+        self._run(job, 0, size, first, stop)
+        self._pacer.record(size, stop - first, time.perf_counter() - began)
 
     def _run(self, job: np.ndarray, member: int, size: int, first: int, stop: int) -> None:
         spare = threads.spare(self.memory.dtype)
         interpreter.run(job, self.program.ops, self.program.bounds, spare, member, size, first, stop)
 
     def _total(self) -> float:
-        with np.errstate(all="ignore"):  # a diverged run is the caller's to report
-            return float(self._tallies[:, 0].sum())
+        return sum(self._tallies[:, 0].tolist())

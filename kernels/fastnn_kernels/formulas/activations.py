@@ -18,7 +18,7 @@ def threshold(z: Real) -> tuple[Real, Real]:
 
 
 def sigmoid(z: Real) -> tuple[Real, Real]:
-    small = elementary.exp(-np.abs(z))
+    small = elementary.exp_of_negative(-np.abs(z))
     upper = 1 / (1 + small)
     lower = small * upper
     return np.where(z < 0, lower, upper), lower * upper
@@ -58,6 +58,4 @@ def dropout(z: Real, noise: Real, *, rate: Real) -> tuple[Real, Real]:
     return z * factor, factor
 
 
-ACTIVATIONS = by_name(
-    identity, threshold, sigmoid, tanh, relu, leaky_relu, randomized_relu, gelu, exp, dropout
-)
+ACTIVATIONS = by_name(identity, threshold, sigmoid, tanh, relu, leaky_relu, randomized_relu, gelu, exp, dropout)

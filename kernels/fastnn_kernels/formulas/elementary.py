@@ -89,6 +89,14 @@ def exp(x: Real) -> Real:
     return (fraction * first + first) * _power_of_two(exponent - half, x.dtype)
 
 
+def exp_of_negative(x: Real) -> Real:
+    """exp(x) for x ≤ 0, in two thirds of the instructions. A subnormal result may be zero."""
+    lowest = -PRECISIONS[x.dtype].exponent_bias * math.log(2)  # where the power's bits are all zero
+    exponent, fraction = _reduce(np.where(x < lowest, lowest, x))
+    power = _power_of_two(exponent, x.dtype)
+    return fraction * power + power
+
+
 def expm1(x: Real) -> Real:
     """exp(x) − 1 for x ≤ 0, accurate near zero."""
     exponent, fraction = _reduce(np.where(x < -50, -50, x))
@@ -123,7 +131,7 @@ def tanh(x: Real) -> Real:
 
 def normal_distribution(z: Real) -> tuple[Real, Real]:
     """Φ(z) and φ(z), each to an absolute error of 4 ulp of 1."""
-    bell = exp(-0.5 * z * z)
+    bell = exp_of_negative(-0.5 * z * z)
     t = 4 / (np.abs(z) + 4)
     tail = bell * t * polynomial(2 * t - 1, PRECISIONS[z.dtype].normal_tail)
     return np.where(z < 0, tail, 1 - tail), bell * (1 / math.sqrt(2 * math.pi))

@@ -36,8 +36,6 @@ def shuffled(high: Bits, low: Bits, key: Bits, height: Bits, width_bits: Bits) -
     for turn in range(SHUFFLE_ROUNDS):
         key = mix(key + (turn + 1))
         low = low ^ (derive(key, high) >> (32 - width_bits))
-        high = high + ((derive(~key, low).astype(np.uint64) * height.astype(np.uint64)) >> 32).astype(
-            np.uint32
-        )
+        high = high + ((derive(~key, low).astype(np.uint64) * height.astype(np.uint64)) >> 32).astype(np.uint32)
         high = np.where(high >= height, high - height, high)
     return high, low

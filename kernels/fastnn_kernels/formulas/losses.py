@@ -39,7 +39,9 @@ def poisson(logit: Real, target: Real) -> tuple[Real, Real]:
 
 def binary_cross_entropy(logit: Real, target: Real) -> tuple[Real, Real]:
     probability, _ = activations.sigmoid(logit)
-    loss = logit * np.where(logit > 0, 1 - target, -target) + elementary.log1p(elementary.exp(-np.abs(logit)))
+    loss = logit * np.where(logit > 0, 1 - target, -target) + elementary.log1p(
+        elementary.exp_of_negative(-np.abs(logit))
+    )
     return loss, probability - target
 
 

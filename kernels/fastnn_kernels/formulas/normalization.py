@@ -13,9 +13,7 @@ def standardized(x: Real, mean: Real, inverse: Real) -> Real:
     return (x - mean) * inverse
 
 
-def merged(
-    mean: Real, variance: Real, more_mean: Real, more_variance: Real, share: Real
-) -> tuple[Real, Real]:
+def merged(mean: Real, variance: Real, more_mean: Real, more_variance: Real, share: Real) -> tuple[Real, Real]:
     """The mean and variance of two sets of rows, of which the second makes up `share`."""
     gap = more_mean - mean
     return mean + share * gap, (1 - share) * (variance + share * gap * gap) + share * more_variance

@@ -28,14 +28,7 @@ def rmsprop(rate: Real, gradient: Real, square: Real, *, blend: Real, epsilon: R
 
 
 def adam(
-    rate: Real,
-    gradient: Real,
-    mean: Real,
-    square: Real,
-    *,
-    mean_blend: Real,
-    square_blend: Real,
-    epsilon: Real,
+    rate: Real, gradient: Real, mean: Real, square: Real, *, mean_blend: Real, square_blend: Real, epsilon: Real
 ) -> tuple[Real, ...]:
     """`rate` includes `debiasing`."""
     mean = mean + mean_blend * (gradient - mean)

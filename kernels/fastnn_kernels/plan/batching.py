@@ -13,7 +13,9 @@ SCRATCH_BYTES = 32 << 20
 INFERENCE_BYTES = 128 << 10  # a chunk's signals stay in the second-level cache
 MAX_CHUNK_ROWS = 1024
 MAX_SHARDS = 16
-MIN_SHARD_ROWS = 48
+MIN_SHARD_ROWS = 64
+# A few shards would hold back a team of many cores, once each is this much work (multiply-adds forward).
+MAX_SHARD_WORK = 1 << 20
 MAX_SHARD_ROWS = 128
 
 
@@ -34,16 +36,15 @@ def for_training(layout: Layout, batch_rows: int, *, keep_gradient: bool = False
     """`keep_gradient` asks for the gradient to reach memory even where it need not."""
     fitting_rows = max(2, min(MAX_CHUNK_ROWS, SCRATCH_BYTES // (2 * _row_bytes(layout))))
     gradient_bytes = max(1, layout.size * layout.dtype.itemsize)
-    most = min(
-        MAX_SHARDS, max(2, SCRATCH_BYTES // gradient_bytes), batch_rows // MIN_SHARD_ROWS, fitting_rows
-    )
+    most = min(MAX_SHARDS, max(2, SCRATCH_BYTES // gradient_bytes), batch_rows // MIN_SHARD_ROWS, fitting_rows)
     shards = 1 << max(0, most.bit_length() - 1)
 
     # A team must exchange either its gradients or its rows' signals. Choose the smaller.
     affine = [stage for stage in layout.stages if isinstance(stage, Affine)]
     gradients = shards * sum(stage.inputs * stage.width for stage in affine)
     signals = batch_rows * sum(stage.inputs + stage.width for stage in affine)
-    if batch_rows <= fitting_rows and not keep_gradient and (shards == 1 or gradients > signals):
+    too_few = shards == 1 or (shards < MAX_SHARDS and gradients * batch_rows > MAX_SHARD_WORK * shards**2)
+    if batch_rows <= fitting_rows and not keep_gradient and (too_few or gradients > signals):
         pair = min(2, batch_rows)  # tiles have even heights
         return Batching(1, -(-batch_rows // pair), pair)
 

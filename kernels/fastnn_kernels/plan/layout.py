@@ -76,11 +76,10 @@ class Layout:
         arrays = []
         for stage, segments in zip(self.stages, self.segments, strict=True):
             views = [segment.view(buffer) for segment in segments]
-            arrays.append(
-                list(views[0])
-                if isinstance(stage, Normalization)
-                else views[:1] + [*map(np.ravel, views[1:])]
-            )
+            if isinstance(stage, Normalization):
+                arrays.append(list(views[0]))
+            else:
+                arrays.append([*views[:1], *(bias[0] for bias in views[1:])])
         return arrays
 
     def _place_stage(self, stage: Stage) -> tuple[Segment, ...]:

@@ -10,7 +10,6 @@ from .layout import Layout, NormRow, Segment, row_stride
 from .ops import NONE, Finish, Kind, Op, Operand, StatisticsRow, padded
 from .stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage, at_inference
 
-
 Mixing: TypeAlias = Affine | Softmax | Normalization
 
 
@@ -106,13 +105,7 @@ class Lowering:
                     yield op._replace(kind=Kind.NORMALIZE_BACKWARD, target=before.deltas)
                     yield from _finish(before)
             elif isinstance(stage, Softmax):
-                yield Op(
-                    Kind.SOFTMAX_BACKWARD,
-                    stage.width,
-                    source=output,
-                    deltas=after.deltas,
-                    target=before.deltas,
-                )
+                yield Op(Kind.SOFTMAX_BACKWARD, stage.width, source=output, deltas=after.deltas, target=before.deltas)
                 yield from _finish(before)
             elif index > first:
                 by_unit = Kind.DOTS if self.chunk_rows == 1 else Kind.PRODUCT_TRANSPOSED
@@ -148,11 +141,7 @@ class Lowering:
     def _elementwise(self, stage: Elementwise) -> Op:
         signal = self.signal
         op = Op(Kind.ACTIVATE, stage.width, source=signal.values, finish=signal.finish, layer=stage.layer)
-        if (
-            self.links
-            and isinstance(self.links[-1].stage, Softmax)
-            and signal.values == self.links[-1].output
-        ):
+        if self.links and isinstance(self.links[-1].stage, Softmax) and signal.values == self.links[-1].output:
             signal.values = self._buffer(stage.width)  # the way back needs the softmax's own output
         if not self.training or not self.links:
             op = op._replace(finish=Finish.NOTHING)

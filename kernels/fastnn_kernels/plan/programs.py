@@ -59,9 +59,7 @@ def inference(
     return assemble([ops], [], Batching(1, 1, chunk_rows), layout.dtype)
 
 
-def training_step(
-    layout: Layout, memory: Memory, batching: Batching, objective: Objective, *, labels: bool
-) -> Program:
+def training_step(layout: Layout, memory: Memory, batching: Batching, objective: Objective, *, labels: bool) -> Program:
     net = Lowering(layout, memory, batching.chunk_rows, training=True)
     passes = [
         *net.gather(),
@@ -96,9 +94,7 @@ def _learning(net: Lowering, link: Link) -> Iterator[Op]:
             left, right = reversed(sides) if link.segments[0].transposed else sides
             yield learn(link.segments[0], left, right, Treatment(rate=trainable, decay=1.0, l1=l1, l2=l2))
             if bias:
-                yield learn(
-                    link.segments[1], Operand(net.memory.one), link.after.deltas, Treatment(rate=trainable)
-                )
+                yield learn(link.segments[1], Operand(net.memory.one), link.after.deltas, Treatment(rate=trainable))
         case Normalization(width=width, momentum=momentum):
             op = Op(Kind.UPDATE, width, weights=net.parameter(link.segments[0]), statistics=link.statistics)
             yield op._replace(depth=2, deltas=link.statistics.row(StatisticsRow.GAIN_GRADIENT))
@@ -122,9 +118,7 @@ def _from_one_row(op: Op) -> Op:
 
 def _sweeps(passes: list[Op], batching: Batching) -> list[list[Op]]:
     if batching.chunks == 1:
-        return [
-            [step for op in passes for step in ([BARRIER, op, BARRIER] if op.kind in BATCH_WIDE else [op])]
-        ]
+        return [[step for op in passes for step in ([BARRIER, op, BARRIER] if op.kind in BATCH_WIDE else [op])]]
     # The batch's signals do not fit in memory, so each batch-wide sum gets a sweep that recomputes them.
     sweeps, rowwise = [], list[Op]()
     for op in passes:

@@ -38,9 +38,7 @@ def _staged(context: Any, llvm: ir.Value, numba_type: types.Type) -> Any:
     if isinstance(numba_type, types.Record):
         return Record(Pointer(llvm, np.uint8), numba_type.dtype)
     if isinstance(numba_type, types.Array):
-        return Pointer(
-            context.make_array(numba_type)(context, builder(), llvm).data, as_dtype(numba_type.dtype)
-        )
+        return Pointer(context.make_array(numba_type)(context, builder(), llvm).data, as_dtype(numba_type.dtype))
     if isinstance(numba_type, types.CPointer):
         return Pointer(llvm, as_dtype(numba_type.dtype))
     return Value(llvm, as_dtype(types.unliteral(numba_type)))

@@ -16,7 +16,7 @@ Option = TypeVar("Option")
 class Variable:
     """A value that a loop or a branch changes. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Value | int) -> None:
+    def __init__(self, initial: Any) -> None:
         initial = initial if isinstance(initial, Value) else constant(initial, np.int64)
         self._dtype = initial.dtype
         self._slot = cgutils.alloca_once(builder(), initial.llvm.type)
@@ -78,9 +78,7 @@ def either(condition: Any) -> Iterator[bool]:
 
 def _loop_hints(module: ir.Module, unroll: int) -> ir.MDValue:
     """Leave the loop as written: LLVM's own vectorising and unrolling only add compile time here."""
-    unrolling = (
-        ["llvm.loop.unroll.count", ir.IntType(32)(unroll)] if unroll > 1 else ["llvm.loop.unroll.disable"]
-    )
+    unrolling = ["llvm.loop.unroll.count", ir.IntType(32)(unroll)] if unroll > 1 else ["llvm.loop.unroll.disable"]
     hints = [module.add_metadata(hint) for hint in (unrolling, ["llvm.loop.isvectorized", ir.IntType(32)(1)])]
     node = ir.MDValue(module, [], name=str(len(module.metadata)))
     node.operands = (node, *hints)  # LLVM wants a loop's node to begin with itself

@@ -34,7 +34,7 @@ class Pointer:
     def __getitem__(self, index: Any) -> Any:
         return self.load(index, 1)
 
-    def __setitem__(self, index: Any, value: Value) -> None:
+    def __setitem__(self, index: Any, value: Any) -> None:
         """Stores a scalar, or a vector from `index` on."""
         if value.dtype != self.dtype:
             raise TypeError(f"storing {value.dtype} through a pointer to {self.dtype}")
@@ -44,11 +44,11 @@ class Pointer:
         # Users' arrays need not be aligned, and an aligned address is no slower for being declared so.
         return Value(builder().load(self._address(index, lanes), align=1), self.dtype)
 
-    def prefetch(self, index: Any, *, writing: bool = False) -> None:
+    def prefetch(self, index: Any) -> None:
         """Asks for the element's cache line. Any address is safe."""
-        access, keep_close, data = (ir.IntType(32)(flag) for flag in (int(writing), 3, 1))
+        to_read, keep_close, data = map(ir.IntType(32), (0, 3, 1))
         address = builder().bitcast((self + index).llvm, cgutils.voidptr_t)
-        llvm_call("llvm.prefetch.p0", ir.VoidType(), address, access, keep_close, data)
+        llvm_call("llvm.prefetch.p0", ir.VoidType(), address, to_read, keep_close, data)
 
     def _address(self, index: Any, lanes: int) -> ir.Value:
         return builder().bitcast((self + index).llvm, llvm_type(self.dtype, lanes).as_pointer())

@@ -120,9 +120,7 @@ class Value(NDArrayOperatorsMixin):
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by `other`."""
         second = self if other is None else other
-        return Value(
-            builder().shuffle_vector(self.llvm, second.llvm, constant(lanes, np.int32).llvm), self.dtype
-        )
+        return Value(builder().shuffle_vector(self.llvm, second.llvm, constant(lanes, np.int32).llvm), self.dtype)
 
     def reduce(self, combine: Callable[[Any, Any], Any] = np.add) -> Any:
         """The lanes combined into a scalar, by halves."""
@@ -154,9 +152,7 @@ def _select(condition: Value, if_true: Any, if_false: Any) -> Value:
 def _intrinsic(name: str, operands: Sequence[Value]) -> Value:
     first = operands[0]
     suffix = (f"v{first.lanes}" if first.lanes > 1 else "") + f"f{8 * first.dtype.itemsize}"
-    return Value(
-        llvm_call(f"llvm.{name}.{suffix}", first.llvm.type, *(x.llvm for x in operands)), first.dtype
-    )
+    return Value(llvm_call(f"llvm.{name}.{suffix}", first.llvm.type, *(x.llvm for x in operands)), first.dtype)
 
 
 def _copysign(magnitude: Value, sign: Value) -> Value:
