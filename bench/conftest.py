@@ -24,11 +24,20 @@ class Result(NamedTuple):
     threads: int
     barrier: float
     note: str
+    group: str | None  # whose ratios get a geometric mean
+
+    @property
+    def fastest(self):
+        return min(self.against, key=self.rivals.get, default=None)
+
+    @property
+    def ratio(self):
+        return self.rivals[self.fastest] / self.seconds
 
 
 @pytest.fixture
 def race(benchmark, request):
-    def run(call, rivals=(), *, against=None, flops=None, cores=None, note="", turns=TURNS):
+    def run(call, rivals=(), *, against=None, flops=None, cores=None, note="", group=None, turns=TURNS):
         cores, times, barriers = cores or threads.available_threads(), defaultdict(list), []
         calls_a_turn = max(1, min(200, int(2 * TURN_SECONDS / median_seconds(call))))
         calls = iter(range(turns * calls_a_turn))
@@ -47,7 +56,9 @@ def race(benchmark, request):
         name = request.node.name.removeprefix("test_")
         compared = tuple(against or best)
         RESULTS.append(
-            Result(name, benchmark.stats["median"], best, compared, flops, cores, statistics.median(barriers), note)
+            Result(
+                name, benchmark.stats["median"], best, compared, flops, cores, statistics.median(barriers), note, group
+            )
         )
 
     return run
@@ -65,12 +76,12 @@ def pytest_unconfigure():
     peaks = {cores: machine.peak_flops(cores) for cores in {result.threads for result in RESULTS}}
     rows = [["case", "fastnn", "ratio", "against", "of peak", "barrier", "others", "note"]]
     for result in RESULTS:
-        fastest = min(result.against, key=result.rivals.get, default=None)
+        fastest = result.fastest
         rows.append(
             [
                 result.name,
                 _time(result.seconds),
-                f"{result.rivals[fastest] / result.seconds:.2f}×" if fastest else "",
+                f"{result.ratio:.2f}×" if fastest else "",
                 f"{fastest} {_time(result.rivals[fastest])}" if fastest else "",
                 f"{result.flops / result.seconds / peaks[result.threads]:.0%}" if result.flops else "",
                 _time(result.barrier) if result.threads > 1 else "",
@@ -78,6 +89,9 @@ def pytest_unconfigure():
                 result.note,
             ]
         )
+    for group in dict.fromkeys(result.group for result in RESULTS if result.group):
+        mean = statistics.geometric_mean(result.ratio for result in RESULTS if result.group == group)
+        rows.append([f"geometric mean[{group}]", "", f"{mean:.2f}×", *[""] * 5])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     peak = ", ".join(f"{flops / 1e9:.0f} GFLOP/s on {cores}" for cores, flops in sorted(peaks.items()))
     print(f"\nMedians. {tuning.INSTRUCTION_SET}; float32 peak {peak} core(s).")

@@ -25,6 +25,14 @@ def fashion_mnist():
     ]
 
 
+def adult():
+    """Text columns one-hot encoded."""
+    frame = pd.read_csv(_path("adult.csv.gz"))
+    y = frame.pop("income").astype("category").cat.codes
+    X = pd.get_dummies(frame, dtype=float)
+    return (X[:32_561], y[:32_561]), (X[32_561:], y[32_561:])
+
+
 def letters():
     frame = pd.read_csv(_path("letter_recognition.csv.gz"))
     y, X = frame.pop("letter").astype("category").cat.codes, frame

@@ -1,5 +1,8 @@
 """Fast training and prediction for dense neural networks."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .activations import LeakyReLU, RandomizedReLU
 from .descent import DivergenceError
 from .history import Epoch, History
@@ -10,6 +13,12 @@ from .optimizers import SGD, Adam, RMSprop
 from .scalers import MinMax, Standardize, TargetScale
 from .schedules import CosineDecay, ExponentialDecay, StepDecay, WarmUp
 from .trainer import Trainer
+
+if TYPE_CHECKING:
+    from .estimators import MLPClassifier, MLPRegressor
+
+# These need scikit-learn, which takes a second to import.
+_ON_FIRST_USE = {"MLPClassifier": "estimators", "MLPRegressor": "estimators"}
 
 __all__ = [
     "SGD",
@@ -24,6 +33,8 @@ __all__ = [
     "ExponentialDecay",
     "History",
     "LeakyReLU",
+    "MLPClassifier",
+    "MLPRegressor",
     "MinMax",
     "Quantile",
     "RMSprop",
@@ -35,3 +46,13 @@ __all__ = [
     "Trainer",
     "WarmUp",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'fastnn' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fastnn.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnn_kernels.formulas.hashing import GOLDEN
 from fastnn_kernels.formulas.updates import RULES, moment_count
 from fastnn_kernels.plan.layout import aligned_zeros
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.plan.stages import Objective, Rule
 
 from . import schedules
-from .backends.protocol import Dataset, Pass
+from .backends.protocol import Dataset, Pass, Session
 from .data.tables import all_finite
 from .network import Network, Stream, generator
-from .optimizers import Optimizer
+from .schedules import Rate
 
 # A loss that has grown this many times over is lost, though float64 may take hundreds of epochs to overflow.
 HOPELESS_GROWTH = 1e30
@@ -24,12 +24,18 @@ HOPELESS_GROWTH = 1e30
 class DivergenceError(ValueError):
     """The loss or the weights stopped being finite."""
 
+    @property
+    def finding(self) -> str:
+        """The message's first sentence, without the advice."""
+        return str(self).partition(". ")[0]
+
 
 class Settings(NamedTuple):
     objective: Objective
-    optimizer: Optimizer
+    rule: Rule
+    rate: Rate
     batch_size: int | None
-    shuffle: bool
+    shuffle: bool | np.ndarray  # or this pass's row numbers, in order
     threads: int | None
 
 
@@ -41,6 +47,15 @@ class Descent:
         self.steps = self.epochs = 0
         self.noise_key, self.shuffle_key = map(int, generator(seed, Stream.TRAINING).integers(2**32, size=2))
         self._reset("sgd")
+
+    def export(self) -> tuple[Any, ...]:
+        return self.formula, self.steps, self.epochs, [self.network.export(moment) for moment in self.moments]
+
+    def restore(self, exported: tuple[Any, ...]) -> None:
+        self._reset(exported[0])
+        _, self.steps, self.epochs, moments = exported
+        for moment, arrays in zip(self.moments, moments, strict=True):
+            self.network.restore(moment, arrays)
 
     def use(self, formula: str) -> None:
         """Another rule's moments and count of steps mean nothing to this one."""
@@ -69,58 +84,68 @@ class Course:
     def __init__(self, descent: Descent, device: str, data: Dataset, held_out: Dataset | None = None) -> None:
         self.descent, self.validates = descent, held_out is not None
         backend, self._rows = descent.network.backend(device), data.rows
-        self._training, self._validation = backend.open(data), held_out and backend.open(held_out)
+        self.training, self._validation = backend.open(data), held_out and backend.open(held_out)
         self._first_loss = math.inf
 
     def advance(
         self, settings: Settings, moment: str, report: Callable[[float], None] = lambda fraction: None
     ) -> tuple[float, float | None]:
         """One pass over the data: its loss, and then that of the held-out rows. `moment` names it in an error."""
-        descent, plan, val_loss = self.descent, self._plan(settings), None
+        descent, earlier, val_loss = self.descent, dict(vars(self.descent)), None
+        plan = self.plan(settings)
         descent.save()
         try:
-            loss = self._training.train(plan, settings.threads, report)
+            loss = self.training.train(plan, settings.threads, report)
             if not abs(loss) < HOPELESS_GROWTH * self._first_loss:
                 raise _diverged(moment, f"the loss reached {loss:.3g}")
             if not descent.is_finite():
                 raise _diverged(moment, "an update overflowed")
             if self._validation:
-                val_loss = (
-                    self._validation.infer(None, settings.objective, settings.threads)[1] + descent.network.penalty()
-                )
+                val_loss = self.loss(self._validation, settings)
                 if not math.isfinite(val_loss):
-                    raise _diverged(moment, f"the validation loss reached {val_loss}")
+                    raise _diverged(moment, f"the validation loss reached {val_loss}, unless a validation row is huge")
         except BaseException:
             descent.undo()
+            vars(descent).update(earlier)  # a change of rule is undone too
             raise
         descent.steps += plan.batches
         if self._first_loss == math.inf:
             self._first_loss = max(1, abs(loss))
         return loss, val_loss
 
-    def _plan(self, settings: Settings) -> Pass:
-        descent, rows, rule = self.descent, self._rows, settings.optimizer.rule()
-        descent.use(rule.formula)
+    def loss(self, session: Session, settings: Settings) -> float:
+        return session.infer(None, settings.objective, settings.threads)[1] + self.descent.network.penalty()
+
+    def plan(self, settings: Settings) -> Pass:
+        descent, rows, rule = self.descent, self._rows, settings.rule
         batch_rows = min(rows, settings.batch_size or rows)
         batches = -(-rows // batch_rows)
         if descent.network.normalizes_batches and rows % batch_rows == 1:
             batches -= 1  # one row has no variance, so it joins the batch before it
-        shuffled = settings.shuffle and batches > 1
+        rates = schedules.rates(settings.rate, descent.steps if rule.formula == descent.formula else 0, batches)
+        descent.use(rule.formula)
+        order: int | np.ndarray | None = None
+        if batches > 1 and settings.shuffle is not False:
+            order = (
+                (descent.shuffle_key + descent.epochs * GOLDEN) % 2**32
+                if settings.shuffle is True
+                else settings.shuffle
+            )
         return Pass(
             settings.objective,
             rule,
             descent.moments,
             batches,
             batch_rows,
-            schedules.rates(settings.optimizer.learning_rate, descent.steps, batches),
+            rates,
             descent.steps,
             descent.noise_key,
-            (descent.shuffle_key + descent.epochs * GOLDEN) % 2**32 if shuffled else None,
+            order,
         )
 
 
 def _diverged(moment: str, symptom: str) -> DivergenceError:
     return DivergenceError(
-        f"training diverged in {moment}: {symptom}. The weights and the optimizer are as they were before it. "
+        f"training diverged in {moment}: {symptom}. That was undone, in the weights and in the optimizer. "
         "Lower the learning rate, or scale the data with Standardize() and TargetScale()."
     )

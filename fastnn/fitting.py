@@ -15,12 +15,13 @@ Callback = Callable[[Epoch], object]
 class Patience:
     """A callback that stops after `epochs` epochs with no better loss, and remembers the best weights."""
 
-    def __init__(self, epochs: int, parameters: np.ndarray) -> None:
-        self._epochs, self._parameters = epochs, parameters
+    def __init__(self, epochs: int, parameters: np.ndarray, training_loss: Callable[[], float]) -> None:
+        self._epochs, self._parameters, self._training_loss = epochs, parameters, training_loss
         self._best: tuple[float, int, np.ndarray] | None = None
 
     def __call__(self, epoch: Epoch) -> None:
-        loss = epoch.loss if epoch.val_loss is None else epoch.val_loss
+        # The epoch's own loss would not do: it was taken before the updates that made these weights.
+        loss = self._training_loss() if epoch.val_loss is None else epoch.val_loss
         if self._best is None or loss < self._best[0]:
             self._best = (loss, epoch.number, self._parameters.copy())
         elif epoch.number - self._best[1] >= self._epochs:
@@ -46,7 +47,10 @@ def run_epochs(
 ) -> History:
     """`settings` is asked before each epoch, so that a callback can change them."""
     history = History(loss=[], val_loss=[]) if course.validates else History(loss=[])
-    best = None if patience is None else Patience(patience, course.descent.network.parameters)
+    parameters = course.descent.network.parameters
+    best = (
+        None if patience is None else Patience(patience, parameters, lambda: course.loss(course.training, settings()))
+    )
     callbacks = [best, *callbacks] if best else callbacks
     losses, bar = history["loss"], Progress(epochs, "epochs", progress)
     try:

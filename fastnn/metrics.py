@@ -33,6 +33,7 @@ def evaluate(
         elif classifies:
             correct += np.count_nonzero((outputs >= 0.5) == (targets >= 0.5)) / network.outputs
         else:
+            outputs = data.target_scaling.undo(outputs) if data.target_scaling else outputs
             errors = np.subtract(outputs, targets, dtype=np.float64)
             squared_errors += np.einsum("ij,ij->j", errors, errors)
         if kind == "poisson":
@@ -46,13 +47,13 @@ def evaluate(
     if classifies:
         figures["accuracy"] = correct / data.rows
     else:
-        figures["r2"] = _r2(squared_errors / data.rows, summarize(data.targets, data.subset).variance)
+        figures["r2"] = r2(squared_errors / data.rows, summarize(data.targets, data.subset).variance)
     if objective.from_logits:
         figures["log_likelihood"] = -loss / objective.output_weight - log_factorials / data.rows
     return {name: float(figure) for name, figure in figures.items()}
 
 
-def _r2(mean_squared_errors: np.ndarray, variances: np.ndarray) -> float:
+def r2(mean_squared_errors: np.ndarray, variances: np.ndarray) -> float:
     """Averaged over the outputs. A constant target scores 1 if it is met exactly, and 0 if not."""
     unexplained = np.divide(mean_squared_errors, variances, out=np.sign(mean_squared_errors), where=variances > 0)
     return float(1 - unexplained.mean())

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastnn_kernels.plan.layout import NormRow
+
 from .arguments import count, optional_count
 from .backends.protocol import Dataset
+from .data.sparse import SparseTable, is_sparse, sparse_table
 from .data.tables import cell, check_names, column_names, feature_table, real_array
 from .layers import Activation, BatchNorm, Dense, Dropout, Layer
 from .network import Network
@@ -42,6 +45,8 @@ class Sequential:
         self._inputs = optional_count("inputs", inputs)
         self._layers: tuple[Layer, ...] = ()
         self._network: Network | None = None
+        if isinstance(layers, Layer):
+            raise TypeError(f"layers must be a list, such as [{layers!r}]")
         for layer in layers:
             self.add(layer)
 
@@ -94,7 +99,7 @@ class Sequential:
             row = int(np.isnan(outputs).any(1).argmax())
             raise ValueError(f"{cell('X', (row,))} overflows {self._dtype} inside the network, which gives NaN")
         self._adopt(network)
-        return outputs
+        return data.target_scaling.undo(outputs) if data.target_scaling else outputs
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies, layer by layer, in Keras's order.
@@ -127,8 +132,12 @@ class Sequential:
                         f"weights[{position}] has shape {array.shape}, but layer {index} needs {view.shape}"
                     )
                 changes.append((view, real_array(array, f"weights[{position}]", self._dtype)))
-            if isinstance(layer, BatchNorm) and changes[-1][1].min() < 0:
-                raise ValueError(f"layer {index} was given a negative moving variance")
+            if isinstance(layer, BatchNorm):
+                if changes[-1][1].min() < 0:
+                    raise ValueError(f"layer {index} was given a negative moving variance")
+                if not all(np.array_equal(*change) for change in changes[-2:]):
+                    # Statistics from elsewhere count as settled, so that the next batch does not replace them.
+                    changes.append((network.arrays(network.parameters)[index][NormRow.MASS], np.ones(1)))
         for view, array in changes:
             view[...] = array
         network.statistics |= statistics
@@ -161,10 +170,18 @@ class Sequential:
 
     # What follows is for the rest of the package.
 
-    def _features(self, X: Any, name: str, network: Network | None = None) -> tuple[np.ndarray, Network]:
+    def _features(self, X: Any, name: str, network: Network | None = None) -> tuple[np.ndarray | SparseTable, Network]:
         """`X` checked, and a network for it. A new network joins the model only by `_adopt`."""
         scaled = bool(self._layers) and isinstance(self._layers[0], Scaler)
-        features = feature_table(X, name, None if scaled else self._dtype)
+        features: np.ndarray | SparseTable
+        if not is_sparse(X):
+            features = feature_table(X, name, None if scaled else self._dtype)
+        elif self._layers and not isinstance(self._layers[0], Dense):
+            raise ValueError(
+                f"{name} is sparse, so the first layer must be Dense, not {type(self._layers[0]).__name__}"
+            )
+        else:
+            features = sparse_table(X, name, self._dtype)
         network = network or self._built(features.shape[1])
         check_names(column_names(X), network.feature_names, name)
         if features.shape[1] != network.layout.inputs:

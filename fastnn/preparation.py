@@ -33,7 +33,7 @@ def examples(
     features, network = model._features(X, f"{prefix}X", network)
     scales_targets = network.target_scaler is not None
     losses.check_fits(loss, model._last_activation(), scales_targets)
-    rows, dtype = len(features), model.dtype
+    rows, dtype = features.shape[0], model.dtype
     targets = target_table(y, f"{prefix}y", rows, str(loss), network.outputs, None if scales_targets else dtype)
     return Dataset(features, targets, sample_weights(weights, f"{prefix}sample_weight", rows, dtype)), network
 
@@ -86,7 +86,7 @@ def missing_statistics(network: Network, data: Dataset) -> dict[int, Statistics]
     return {
         index: scaler.fitted(summarize(table, data.subset))
         for index, scaler in network.scalers.items()
-        if index not in network.statistics and (table := tables[index]) is not None
+        if index not in network.statistics and isinstance(table := tables[index], np.ndarray)
     }
 
 

@@ -59,7 +59,8 @@ class _ByDeviation(Scaler):
         return Statistics.of(self.mean, self.std, width, type(self).__name__)
 
     def fitted(self, columns: ColumnSummary) -> Statistics:
-        return Statistics.of(columns.mean, np.sqrt(columns.variance), len(columns.mean), type(self).__name__)
+        deviation = np.where(columns.varies, np.sqrt(columns.variance), 0)
+        return Statistics.of(columns.mean, deviation, len(columns.mean), type(self).__name__)
 
 
 class Standardize(_ByDeviation):
@@ -87,4 +88,5 @@ class MinMax(Scaler):
 
     def fitted(self, columns: ColumnSummary) -> Statistics:
         with np.errstate(over="ignore"):
-            return Statistics.of(columns.minimum, columns.maximum - columns.minimum, len(columns.mean), "MinMax")
+            extent = np.where(columns.varies, columns.maximum - columns.minimum, 0)
+        return Statistics.of(columns.minimum, extent, len(columns.mean), "MinMax")

@@ -13,7 +13,13 @@ Rate: TypeAlias = float | Callable[[np.ndarray], np.ndarray]
 
 
 def checked(rate: Rate) -> Rate:
-    return rate if callable(rate) else number("learning_rate", rate, 0)
+    if not callable(rate):
+        return number("learning_rate", rate, 0)
+    try:
+        rates(rate, 0, 2)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a schedule takes an array of step numbers and gives an array of rates: {error}") from error
+    return rate
 
 
 def rates(rate: Rate, first_step: int, steps: int) -> np.ndarray:

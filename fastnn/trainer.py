@@ -83,22 +83,26 @@ class Trainer:
         """
         epochs, patience = count("epochs", epochs, 0), optional_count("patience", patience, 0)
         progress = None if progress is None else flag("progress", progress)
-        callbacks = list(callbacks)
-        if not all(map(callable, callbacks)):
-            raise TypeError("each of callbacks must be a function that takes an Epoch")
+        if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
+            raise TypeError("callbacks must be a list of functions that take an Epoch")
         loss = losses.checked(self.loss)
         data, held_out, network = preparation.for_fit(self._model, loss, X, y, sample_weight, class_weight, validation)
         preparation.check_trainable(network, data.rows)
         settings = self._settings(network.outputs)
         network.statistics |= preparation.missing_statistics(network, data)
 
+        def settings_now() -> Settings:
+            if self._model._network is not network:
+                raise ValueError("a layer was added to the model during its fit")
+            return self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings
+
         data, held_out = network.scaled(data), held_out and network.scaled(held_out)
         return run_epochs(
             Course(self._begin(network, X), self.device, data, held_out),
-            lambda: self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings,
+            settings_now,
             epochs=epochs,
             patience=patience,
-            callbacks=callbacks,
+            callbacks=list(callbacks),
             progress=progress,
             trainer=self,
         )
@@ -123,8 +127,7 @@ class Trainer:
             name: getattr(self, name) for name in ("loss", "optimizer", "batch_size", "shuffle", "device", "threads")
         }
         if (descent := self._descent) is not None and descent.network is self._model._network:
-            moments = [descent.network.export(moment) for moment in descent.moments]
-            state["descent"] = (descent.formula, descent.steps, descent.epochs, moments)
+            state["descent"] = descent.export()
         return state | {"model": self._model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -132,11 +135,7 @@ class Trainer:
         self._model, self._descent, saved = state.pop("model"), None, state.pop("descent", None)
         vars(self).update(state)
         if saved is not None:
-            descent = self._begin(self._model._built())
-            descent.use(saved[0])
-            _, descent.steps, descent.epochs, moments = saved
-            for moment, arrays in zip(descent.moments, moments, strict=True):
-                descent.network.restore(moment, arrays)
+            self._begin(self._model._built()).restore(saved)
 
     def _settings(self, outputs: int) -> Settings:
         """The attributes as they are now, checked."""
@@ -144,9 +143,11 @@ class Trainer:
         if batch_size == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
             raise ValueError(preparation.ONE_ROW_BATCH_NORM)
         backend_class(self.device)
+        optimizer = optimizers.checked(self.optimizer)
         return Settings(
             losses.objective(losses.checked(self.loss), outputs),
-            optimizers.checked(self.optimizer),
+            optimizer.rule(),
+            optimizer.learning_rate,
             batch_size,
             flag("shuffle", self.shuffle),
             optional_count("threads", self.threads),

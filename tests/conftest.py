@@ -36,7 +36,7 @@ def whole_teams(monkeypatch):
 
     sizes = []
 
-    def next_slice(self, threads):
+    def next_slice(self, threads, remaining):
         sizes.append(threads)
         return threads, 3
 

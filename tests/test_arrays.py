@@ -90,6 +90,7 @@ def test_sgd_update_changes_only_the_view_it_is_given(rows, columns, dtype, part
         (lambda: kernels.activation("dropout", [1.0]), "unknown name"),
         (lambda: kernels.activation("leaky_relu", [1.0]), "takes the settings"),
         (lambda: kernels.loss_and_gradient("mse", np.ones((2, 1)), np.ones(2)), "one shape"),
+        (lambda: kernels.sgd_update(np.ones(2), np.ones(2), None), "real number"),
         (lambda: kernels.sgd_update(np.ones(2), np.ones(3), 0.1), "gradient has shape"),
         (lambda: kernels.sgd_update(np.broadcast_to(1.0, 2), np.ones(2), 0.1), "writeable"),
     ],

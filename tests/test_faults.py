@@ -92,25 +92,26 @@ def test_a_vector_of_targets_is_a_column(device):
 def test_validation_on_sorted_labels_has_every_class_on_both_sides():
     X, y = load_iris(return_X_y=True)
     data, held_out, _ = preparation.for_fit(classifier().model, "cross_entropy", X, y, None, None, 1 / 3)
-    assert [np.bincount(y[side.subset]).tolist() for side in (data, held_out)] == [[33] * 3, [17] * 3]
+    assert [np.bincount(y[side.subset]).tolist() for side in (data, held_out)] == [[33, 33, 34], [17, 17, 16]]
     assert not set(data.subset) & set(held_out.subset)
 
 
 @pytest.mark.parametrize("scaler", [Standardize(), MinMax()])
-@pytest.mark.parametrize("constant", [0.5, 0.1])
+@pytest.mark.parametrize("constant", [0.5, 0.1, 0.3])
 def test_a_constant_column_is_scaled_to_zero(scaler, constant, device):
     X, y = examples(30, 2, 1)
     X[:, 1] = constant
+    X[::2, 1] = constant + 0.1 - 0.1
     trainer = regressor(scaler, Dense(1), device=device)
     assert np.isfinite(trainer.fit(X, y, epochs=2)["loss"]).all()
-    assert trainer.model.predict([[0, constant], [0, constant + 1]], layer=0)[:, 1].tolist() == [0, 1]
+    assert trainer.model.predict([[0, constant], [0, constant + 1]], layer=0)[:, 1] == pytest.approx([0, 1], abs=1e-7)
 
 
 def test_a_column_with_a_large_offset_is_still_learned(device):
     y = np.linspace(0, 1000, 200)
     trainer = regressor(Standardize(), Dense(1), fastnn.TargetScale(), optimizer=SGD(0.1), device=device)
-    trainer.fit(1.7e9 + y[:, None], y, epochs=20)
-    assert trainer.evaluate(1.7e9 + y[:, None], y)["r2"] > 0.99999
+    trainer.fit(1.7e9 + y[:, None], 1.7e9 + y, epochs=20)
+    assert trainer.evaluate(1.7e9 + y[:, None], 1.7e9 + y)["r2"] > 0.99999
 
 
 @reloads

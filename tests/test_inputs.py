@@ -196,7 +196,8 @@ def test_a_refused_first_fit_leaves_the_model_unbuilt(arguments, message):
         (lambda: regressor(Dense(1, "sigmoid"), loss="binary_cross_entropy").step(X, y), r"y\[2\] is 2"),
         (lambda: regressor(Dense(3)).step(X, y), "1 column.*3 unit"),
         (lambda: regressor().fit(X, y, epochs=1, class_weight="balanced"), "use sample_weight"),
-        (lambda: regressor(optimizer=SGD(lambda step: -1.0)).step(X, y), "schedule"),
+        (lambda: SGD(lambda step: -1.0), "one finite rate of 0 or more"),
+        (lambda: SGD(lambda step: 0.1 if step < 5 else 0.01), "takes an array"),
         (lambda: Trainer(Sequential([Dropout(0.1)]), "mse", "sgd").step(X, X), "nothing to learn"),
     ],
 )

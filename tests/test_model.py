@@ -118,3 +118,10 @@ def test_summary(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[2] == "1 Dense(64, 'relu', l2=0.1) 64 1,088"
     assert lines[-1] == "16 inputs, 2,778 parameters, float32"
+
+
+def test_batch_norm_statistics_that_were_given_survive_the_next_batch():
+    trainer = regressor(BatchNorm(), Dense(1))
+    trainer.model.set_weights([[1], [0], [50], [4], [[1]], [0]])
+    trainer.step([[0], [0]], [0, 0])
+    assert trainer.model.get_weights()[2] == pytest.approx(49.5)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from cases import BODIES, assert_same_weights, classifier, examples
+from cases import BODIES, assert_same_weights, classifier, examples, python
 from fastnn import Dense
 from fastnn_kernels.cpu import interpreter, threads
 from fastnn_kernels.cpu.pacing import Pacer
@@ -109,7 +109,19 @@ def test_the_team_follows_measured_speed():
     for tick_seconds in ({1: 1e-4, 2: 5e-5, 4: 3e-5}, {1: 1e-4, 2: 8e-5, 4: 9e-4}, {1: 1e-4, 2: 5e-5, 4: 3e-5}):
         spent = done = 0
         while spent < 10:
-            size, ticks = pacer.next_slice(4)
+            size, ticks = pacer.next_slice(4, 10**9)
             pacer.record(size, ticks, ticks * tick_seconds[size])
             spent, done = spent + ticks * tick_seconds[size], done + ticks
         assert done * min(tick_seconds.values()) > 0.9 * spent
+
+
+def test_a_fit_in_the_background_outlives_the_main_thread():
+    source = """
+        import threading, numpy as np, fastnn as f
+        def fit():
+            threading.main_thread().join()
+            trainer = f.Trainer(f.Sequential([f.Dense(256)]), "mse", "sgd", batch_size=256, threads=2)
+            print(len(trainer.fit(np.eye(2048, 256), np.eye(2048, 256), epochs=2)["loss"]))
+        threading.Thread(target=fit).start()
+    """
+    assert python(source).strip() == "2"

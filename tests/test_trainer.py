@@ -10,6 +10,7 @@ from sklearn import datasets, metrics
 import fastnn
 from cases import assert_same_weights, classifier, examples, last_layer, regressor
 from fastnn import SGD, Adam, Dense, DivergenceError, Standardize, TargetScale, progress
+from fastnn.data.splits import hold_out
 
 
 def one_neuron(rate, device):
@@ -43,6 +44,10 @@ def test_the_optimizer_goes_back_too(device):
         trainer.fit(X, y, epochs=1)
     with pytest.raises(DivergenceError):
         upset.fit(X, y * 1e30, epochs=1)
+    upset.optimizer = SGD(1e30)
+    with pytest.raises(DivergenceError):
+        upset.fit(X, y, epochs=1)
+    upset.optimizer = calm.optimizer
     assert upset.fit(X, y, epochs=2) == calm.fit(X, y, epochs=2)
 
 
@@ -137,6 +142,25 @@ def test_patience_stops_and_restores_the_best_epoch(device):
     history = trainer.fit(X[:40], y[:40], epochs=500, validation=(X[40:], y[40:]), patience=3)
     assert history.best_epoch == np.argmin(history["val_loss"]) + 1 == len(history["loss"]) - 3
     assert trainer.evaluate(X[40:], y[40:])["loss"] == pytest.approx(min(history["val_loss"]))
+
+
+def test_without_validation_patience_keeps_the_weights_that_score_best():
+    X, y = examples(30, 2, 1)
+    trainer, scores = regressor(optimizer=SGD(lambda step: 0.3 + (step > 1)), batch_size=None), []
+    trainer.fit(X, y, epochs=9, patience=3, callbacks=[lambda _: scores.append(trainer.evaluate(X, y)["loss"])])
+    assert trainer.evaluate(X, y)["loss"] == min(scores) < scores[-1]
+
+
+@pytest.mark.parametrize(("rows_a_class", "fraction", "held"), [(14, 0.1, 140), (2, 0.05, 10), (3, 0.9, 200)])
+def test_a_stratified_split_keeps_its_fraction(rows_a_class, fraction, held):
+    labels = np.repeat(np.arange(100), rows_a_class)
+    kept, held_out = hold_out(len(labels), fraction, labels, np.random.default_rng(0))
+    assert (len(held_out), len(set(labels[kept]))) == (held, 100)
+
+
+def test_a_layer_added_during_a_fit_is_refused():
+    with pytest.raises(ValueError, match="added to the model during its fit"):
+        regressor().fit(*examples(8, 2, 1), epochs=2, callbacks=[lambda epoch: epoch.trainer.model.add(Dense(1))])
 
 
 def test_the_best_epoch_is_restored_when_a_callback_raises():

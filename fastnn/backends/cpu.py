@@ -1,5 +1,6 @@
 """The compiled CPU engine behind the backend protocol."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -8,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from fastnn_kernels.cpu import threads as teams
-from fastnn_kernels.cpu.job import Optimizer
+from fastnn_kernels.cpu.job import Optimizer, SparseRows
 from fastnn_kernels.cpu.shuffle import Shuffler
 from fastnn_kernels.cpu.workspace import HostMemory, Workspace, address, table
 from fastnn_kernels.formulas.updates import RULES
 from fastnn_kernels.plan import batching, programs
 from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.ops import padded
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.plan.stages import Form, Objective
 
+from ..data.sparse import SparseTable
 from .protocol import Dataset, Pass
 
 TASK_FLOPS = 5e7  # a task of inference: long enough to pay for a thread, short enough to balance
@@ -28,32 +30,27 @@ class Engine:
 
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None:
         self.layout, self.parameters = layout, parameters
-        self.inference_rows = batching.inference_rows(layout)
         self._training: dict[Hashable, Workspace] = {}
         self._idle: dict[Hashable, list[Workspace]] = defaultdict(list)
 
     def open(self, data: Dataset) -> "Session":
         return Session(self, data)
 
-    def training_workspace(self, objective: Objective, labels: bool, batch_rows: int) -> Workspace:
-        key = (objective, labels, batch_rows)
+    def training_workspace(self, form: Form, objective: Objective, batch_rows: int) -> Workspace:
+        key = (form, objective, batch_rows)
         if key not in self._training:
             if len(self._training) == KEPT_TRAINING_WORKSPACES:
                 del self._training[next(iter(self._training))]
-            memory, cut = HostMemory(self.parameters), batching.for_training(self.layout, batch_rows)
-            program = programs.training_step(self.layout, memory, cut, objective, labels=labels)
-            self._training[key] = Workspace(memory, program)
+            memory, cut = HostMemory(self.parameters), batching.for_training(self.layout, form, batch_rows)
+            self._training[key] = Workspace(memory, programs.training_step(self.layout, memory, cut, form, objective))
         return self._training[key]
 
-    def borrow(self, depth: int | None, objective: Objective | None, labels: bool) -> Workspace:
+    def borrow(self, form: Form, depth: int | None, objective: Objective | None) -> Workspace:
         """A workspace for inference that no other thread has, until it is given back."""
-        if (workspace := _take(self._idle[depth, objective, labels])) is not None:
+        if (workspace := teams.take(self._idle[form, depth, objective])) is not None:
             return workspace
-        memory = HostMemory(self.parameters)
-        program = programs.inference(
-            self.layout, memory, self.inference_rows, depth=depth, objective=objective, labels=labels
-        )
-        return Workspace(memory, program)
+        memory, rows = HostMemory(self.parameters), batching.inference_rows(self.layout, form)
+        return Workspace(memory, programs.inference(self.layout, memory, rows, form, depth, objective))
 
     def give_back(self, workspace: Workspace, *key: Hashable) -> None:
         self._idle[key].append(workspace)
@@ -61,73 +58,71 @@ class Engine:
 
 class Session:
     def __init__(self, engine: Engine, data: Dataset) -> None:
-        self._engine, self._data = engine, data
-        self._tables: dict[str, Any] = {
-            "features": table(data.features, *data.feature_scaling or ()),
-            "row_weights": address(data.weights),
-            "order": address(data.subset),
-        }
-        if data.labelled:
+        self._engine, self._data, self._form = engine, data, data.form
+        self._tables: dict[str, Any] = {"row_weights": address(data.weights), "order": address(data.subset)}
+        if isinstance(data.features, SparseTable):
+            self._tables["sparse"] = SparseRows(*map(address, data.features[:3]))
+        else:
+            self._tables["features"] = table(data.features, *data.feature_scaling or ())
+        if self._form.labels:
             self._tables["labels"] = address(data.targets)
         elif data.targets is not None:
             self._tables["targets"] = table(data.targets, *data.target_scaling or ())
-        self._shuffler: Shuffler | None = None
         self._prepared_for: Hashable = None
 
     def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
         # Between the epochs of a fit, usually only the step, the rates and the order change.
-        shape = (
-            plan.objective,
-            plan.rule,
-            id(plan.moments),
-            plan.batches,
-            plan.batch_rows,
-            len(plan.rates),
-            plan.shuffle_key is None,
-        )
+        shape = (plan.objective, plan.rule, id(plan.moments), plan.batch_rows, len(plan.rates), plan.order is None)
         if shape != self._prepared_for:
             self._prepare(plan)
             self._prepared_for = shape
-        if self._shuffler and plan.shuffle_key is not None:
-            self._shuffler.shuffle(plan.shuffle_key)
+        if isinstance(plan.order, int):
+            self._shuffler.shuffle(plan.order)
+        elif plan.order is not None:
+            self._shuffler.order[:] = plan.order
         self._rates[:], self._job["first_step"] = plan.rates, plan.first_step
-        return self._workspace.run_shared(self._job, self._ticks, threads, report, holding=self) / self._data.rows
+        total = self._workspace.run_shared(self._job, self._ticks, lambda: threads or self._cores, report, holding=self)
+        return total / self._data.rows
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
-        engine, data, rows = self._engine, self._data, self._data.rows
-        chunks, key = -(-rows // engine.inference_rows), (depth, objective, data.labelled)
+        engine, rows, key = self._engine, self._data.rows, (self._form, depth, objective)
         outputs = np.empty((rows, 0 if depth is None else engine.layout.width(depth)), engine.layout.dtype)
+        tables = self._tables | {"outputs": address(outputs)}
 
         # Tasks are cut by size alone and summed in order, so the loss is the same on any number of threads.
         first = engine.borrow(*key)
-        task_chunks = max(1, int(TASK_FLOPS / first.tick_flops))
+        chunks, task_chunks = -(-rows // first.program.batching.chunk_rows), max(1, int(TASK_FLOPS / first.tick_flops))
         pending, losses = list(range(0, chunks, task_chunks))[::-1], {}
 
         def work(member: int) -> None:
             workspace = engine.borrow(*key) if member else first
-            job = workspace.job(
-                rows, 1, rows, chunks, **self._tables, outputs=table(outputs, *data.target_scaling or ())
-            )
-            while (start := _take(pending)) is not None:
+            job = workspace.job(rows, 1, rows, chunks, **tables)
+            while (start := teams.take(pending)) is not None:
                 losses[start] = workspace.run_alone(job, start, min(chunks, start + task_chunks))
             engine.give_back(workspace, *key)
 
-        size = min(len(pending), threads or teams.available_threads()) if len(pending) > 1 else 1
-        teams.run_team(size, work, pending.clear)
+        teams.run_team(min(len(pending), threads or self._cores) if len(pending) > 1 else 1, work, pending.clear)
         return outputs, sum(losses[start] for start in sorted(losses)) / rows
 
+    @functools.cached_property
+    def _cores(self) -> int:
+        return teams.available_threads()
+
+    @functools.cached_property
+    def _shuffler(self) -> Shuffler:
+        return Shuffler(self._data.rows, self._data.subset)
+
     def _prepare(self, plan: Pass) -> None:
-        data, tables = self._data, self._tables
-        largest = max(plan.batch_rows, data.rows - (plan.batches - 1) * plan.batch_rows)
-        self._workspace = workspace = self._engine.training_workspace(plan.objective, data.labelled, largest)
+        rows, tables = self._data.rows, self._tables
+        largest = max(plan.batch_rows, rows - (plan.batches - 1) * plan.batch_rows)
+        self._workspace = workspace = self._engine.training_workspace(self._form, plan.objective, largest)
         self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
-        if plan.shuffle_key is not None:
-            self._shuffler = self._shuffler or Shuffler(data.rows, data.subset)
+        if plan.order is not None:
             tables = tables | {"order": address(self._shuffler.order)}
         chunks = workspace.program.batching.chunks
         self._ticks = plan.batches * workspace.program.sweeps * chunks
         self._job = workspace.job(
-            data.rows,
+            rows,
             plan.batches,
             plan.batch_rows,
             chunks,
@@ -148,12 +143,5 @@ def _optimizer(plan: Pass, memory: HostMemory) -> Optimizer:
         padded(plan.rule.settings, 3),
         (log_beta1, log_beta2),
         plan.rule.weight_decay,
+        plan.rule.ridge,
     )
-
-
-def _take(shared: list[Any]) -> Any:
-    """The last item of a list that other threads also take from, or None."""
-    try:
-        return shared.pop()
-    except IndexError:
-        return None

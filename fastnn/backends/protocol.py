@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fastnn_kernels.plan.layout import Layout
-from fastnn_kernels.plan.stages import Objective, Rule
+from fastnn_kernels.plan.stages import Form, Objective, Rule
+
+from ..data.sparse import SparseTable
 
 
 class Scaling(NamedTuple):
@@ -15,11 +17,17 @@ class Scaling(NamedTuple):
     offset: np.ndarray
     factor: np.ndarray
 
+    def undo(self, scaled: np.ndarray) -> np.ndarray:
+        """In float64, since float32 would round a small spread away beside a large offset."""
+        values = scaled / self.factor
+        values += self.offset
+        return values
+
 
 class Dataset(NamedTuple):
     """The user's own arrays, and which of their rows to use."""
 
-    features: np.ndarray  # (rows, inputs), of any real dtype and strides
+    features: np.ndarray | SparseTable  # (rows, inputs), of any real dtype and strides
     targets: np.ndarray | None = None  # (rows, outputs) likewise, or (rows,) int32 labels
     weights: np.ndarray | None = None  # (rows,), of the network's dtype
     subset: np.ndarray | None = None  # int64 row numbers; None for all
@@ -28,11 +36,16 @@ class Dataset(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.features if self.subset is None else self.subset)
+        return self.features.shape[0] if self.subset is None else len(self.subset)
 
     @property
-    def labelled(self) -> bool:
-        return self.targets is not None and self.targets.ndim == 1
+    def form(self) -> Form:
+        return Form(self.targets is not None and self.targets.ndim == 1, isinstance(self.features, SparseTable))
+
+    def chosen_targets_and_weights(self) -> tuple[np.ndarray, np.ndarray | None]:
+        assert self.targets is not None
+        rows = slice(None) if self.subset is None else self.subset
+        return self.targets[rows], None if self.weights is None else self.weights[rows]
 
 
 class Pass(NamedTuple):
@@ -46,7 +59,8 @@ class Pass(NamedTuple):
     rates: np.ndarray  # float64: one for each batch, or one for all
     first_step: int
     noise_key: int
-    shuffle_key: int | None
+    # A key from which to shuffle the dataset's rows; or their row numbers in order; or None to take them as they are.
+    order: int | np.ndarray | None
 
 
 class Session(Protocol):
@@ -56,7 +70,7 @@ class Session(Protocol):
         """Returns the mean of the rows' losses, penalty included. Reports the fraction done as it goes."""
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
-        """The outputs of the first `depth` stages, with `target_scaling` undone, and the mean loss.
+        """The outputs of the first `depth` stages, and the mean loss.
 
         Without a `depth` the outputs have no columns, and without an `objective` the loss is 0.
         """

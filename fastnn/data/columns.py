@@ -13,6 +13,11 @@ class ColumnSummary(NamedTuple):
     minimum: np.ndarray
     maximum: np.ndarray
 
+    @property
+    def varies(self) -> np.ndarray:
+        """Whether each column varies by more than rounding, as one of 0.3 and 0.1 + 0.2 does not."""
+        return self.maximum / 2 - self.minimum / 2 > 4 * np.finfo(np.float64).eps * np.abs(self.maximum)
+
 
 def summarize(table: np.ndarray, subset: np.ndarray | None = None) -> ColumnSummary:
     rows, columns = len(table if subset is None else subset), table.shape[1]

@@ -42,9 +42,9 @@ def feature_table(values: Any, name: str, dtype: np.dtype | None) -> np.ndarray:
     return array
 
 
-def for_many_passes(table: np.ndarray) -> np.ndarray:
+def for_many_passes(table: Any) -> Any:
     """The table with contiguous rows, if it is small enough to copy."""
-    scattered = table.ndim == 2 and table.strides[1] != table.itemsize
+    scattered = isinstance(table, np.ndarray) and table.ndim == 2 and table.strides[1] != table.itemsize
     return np.ascontiguousarray(table) if scattered and table.nbytes <= SMALL_BYTES else table
 
 
@@ -100,7 +100,7 @@ def _some(items: list[str], most: int = 6) -> str:
 def _numeric(values: Any, name: str) -> np.ndarray:
     if type(values) is not np.ndarray:
         if hasattr(values, "tocsr"):
-            raise TypeError(f"{name} is sparse; pass {name}.toarray()")
+            raise TypeError(f"{name} cannot be sparse; pass {name}.toarray()")
         if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
             raise ValueError(f"{name} has masked values; fill them or drop their rows")
     try:

@@ -58,7 +58,9 @@ def class_labels(targets: np.ndarray) -> np.ndarray:
     return (targets[:, 0] >= 0.5).astype(np.int32) if targets.shape[1] == 1 else targets.argmax(1)
 
 
-def sample_weights(values: Any, name: str, rows: int, dtype: np.dtype) -> np.ndarray | None:
+def sample_weights(
+    values: Any, name: str, rows: int, dtype: np.dtype, *, may_vanish: bool = False
+) -> np.ndarray | None:
     if values is None:
         return None
     weights = real_array(values, name, dtype)
@@ -66,7 +68,7 @@ def sample_weights(values: Any, name: str, rows: int, dtype: np.dtype) -> np.nda
         raise ValueError(f"{name} must have one value for each of the {rows} rows, but has shape {weights.shape}")
     if weights.min() < 0:
         raise ValueError(f"{name}[{weights.argmin()}] is {weights.min()}, but weights cannot be negative")
-    if not weights.any():
+    if not (may_vanish or weights.any()):
         raise ValueError(f"{name} is zero for every row")
     return np.require(weights.ravel(), dtype, ["C", "A"])
 

@@ -102,7 +102,8 @@ def sgd_update(weights: np.ndarray, gradient: ArrayLike, learning_rate: float) -
     _, (_, gradient) = _begin(weights=weights, gradient=gradient)
     if gradient.shape != weights.shape:
         raise ValueError(f"gradient has shape {gradient.shape}, but weights has shape {weights.shape}")
-    call, rates = _Call(weights.dtype), np.array([learning_rate], np.float64)
+    call, rates = _Call(weights.dtype), np.array([float(learning_rate)])
+    gradient = gradient.copy() if np.may_share_memory(gradient, weights) else gradient
     row = weights.reshape(1, -1)
     op = Op(Kind.UPDATE, weights.size, 1, weights=call.read(row), deltas=call.read(gradient.reshape(1, -1)))
     call.run(1, op, rates=address(rates), optimizer=Optimizer(log_betas=(-np.inf, -np.inf)))

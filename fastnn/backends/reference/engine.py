@@ -1,14 +1,16 @@
 """Forward, backward and update, on a whole batch at a time."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 from scipy.special import softmax
 
 from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage
 
+from ...data.sparse import SparseTable
 from ..protocol import Dataset, Pass, Scaling
 from . import randomness
 from .functions import ACTIVATIONS, LOSSES, Array, descent
@@ -73,18 +75,23 @@ class Engine:
 class Session:
     def __init__(self, layout: Layout, arrays: list[list[Array]], data: Dataset) -> None:
         self._layout, self._arrays, self._data = layout, arrays, data
+        self._features: Any = data.features
+        if isinstance(data.features, SparseTable):
+            self._features = csr_array(data.features[:3], data.features.shape)
         self._rows = np.arange(data.rows) if data.subset is None else data.subset
 
     def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
         order = self._rows
-        if plan.shuffle_key is not None:
-            order = order[randomness.permutation(len(order), plan.shuffle_key)]
+        if plan.order is not None:
+            order = order[randomness.permutation(len(order), plan.order)] if isinstance(plan.order, int) else plan.order
         moments = [self._layout.views(moment) for moment in plan.moments]
         total = 0.0
         for batch, rows in enumerate(np.split(order, np.arange(1, plan.batches) * plan.batch_rows)):
             step, rate = plan.first_step + batch, float(plan.rates[batch % len(plan.rates)])
             with np.errstate(all="ignore"):
-                loss, gradients = self.loss_and_gradients(rows, plan.objective, Draw(plan.noise_key, step))
+                loss, gradients = self.loss_and_gradients(
+                    rows, plan.objective, Draw(plan.noise_key, step), plan.rule.ridge
+                )
                 for index, stage in enumerate(self._layout.stages):
                     stage_rate = 0.0 if isinstance(stage, Affine) and not stage.trainable else rate
                     for part, gradient in enumerate(gradients[index]):
@@ -96,7 +103,9 @@ class Session:
             report((batch + 1) / plan.batches)
         return total / len(order)
 
-    def loss_and_gradients(self, rows: Array, objective: Objective, draw: Draw) -> tuple[float, list[list[Array]]]:
+    def loss_and_gradients(
+        self, rows: Array, objective: Objective, draw: Draw, ridge: float = 0
+    ) -> tuple[float, list[list[Array]]]:
         stages = self._layout.stages
         x, backwards = self._forward(rows, len(stages) - objective.from_logits, draw)
         loss, delta = self._loss(rows, x, objective)
@@ -104,10 +113,10 @@ class Session:
         for index, backward in reversed(list(enumerate(backwards))):
             delta, gradients[index] = backward(delta)
             stage = stages[index]
-            if isinstance(stage, Affine) and (stage.l1 or stage.l2):
-                weights = self._arrays[index][0]
-                loss += float(stage.l1 * abs(weights).sum() + stage.l2 * (weights**2).sum())
-                gradients[index][0] += stage.l1 * np.sign(weights) + 2 * stage.l2 * weights
+            if isinstance(stage, Affine) and (stage.l1 or stage.l2 or ridge):
+                weights, l2 = self._arrays[index][0], stage.l2 + ridge / len(rows)
+                loss += float(stage.l1 * abs(weights).sum() + l2 * (weights**2).sum())
+                gradients[index][0] += stage.l1 * np.sign(weights) + 2 * l2 * weights
         return loss, gradients
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[Array, float]:
@@ -120,32 +129,25 @@ class Session:
                     x, _ = self._forward(rows, len(self._layout.stages) - objective.from_logits, None)
                     total += self._loss(rows, x, objective)[0] * len(rows)
                 if depth is not None:
-                    x, _ = self._forward(rows, depth, None)
-                    scaling = self._data.target_scaling
-                    outputs[start : start + len(rows)] = x / scaling.factor + scaling.offset if scaling else x
+                    outputs[start : start + len(rows)], _ = self._forward(rows, depth, None)
         return outputs, total / len(order)
 
     def _forward(self, rows: Array, depth: int, draw: Draw | None) -> tuple[Array, list[Backward]]:
-        x, backwards = self._scaled(self._data.features[rows], self._data.feature_scaling), []
+        x, backwards = self._scaled(self._features[rows], self._data.feature_scaling), []
         for stage, arrays in zip(self._layout.stages[:depth], self._arrays, strict=False):
             x, backward = forward(stage, arrays, x, draw)
             backwards.append(backward)
         return x, backwards
 
     def _loss(self, rows: Array, x: Array, objective: Objective) -> tuple[float, Array]:
-        assert self._data.targets is not None
-        targets = (
-            self._data.targets[rows, None] == np.arange(x.shape[1]) if self._data.labelled else self._data.targets[rows]
-        )
-        losses, slopes = LOSSES[objective.formula](
-            x, self._scaled(targets, self._data.target_scaling), *objective.settings
-        )
-        weights = (
-            (1 if self._data.weights is None else self._data.weights[rows, None]) * objective.output_weight / len(rows)
-        )
-        return float((weights * losses).sum()), (weights * slopes).astype(x.dtype, copy=False)
+        data = self._data
+        assert data.targets is not None
+        targets = data.targets[rows, None] == np.arange(x.shape[1]) if data.form.labels else data.targets[rows]
+        targets = self._scaled(targets, data.target_scaling)
+        losses, slopes = LOSSES[objective.formula](x, targets, *objective.settings)
+        weights = (1 if data.weights is None else data.weights[rows, None]) * objective.output_weight / len(rows)
+        return objective.reported * float((weights * losses).sum()), (weights * slopes).astype(x.dtype, copy=False)
 
     def _scaled(self, values: Array, scaling: Scaling | None) -> Array:
-        return ((values - scaling.offset) * scaling.factor if scaling else values).astype(
-            self._layout.dtype, copy=False
-        )
+        scaled = (values - scaling.offset) * scaling.factor if scaling else values
+        return scaled.astype(self._layout.dtype, copy=False)

@@ -55,4 +55,7 @@ def descent(rule: Rule, rate: float, step: int, gradient: Array, moments: list[A
             mean[...] = beta1 * mean + (1 - beta1) * gradient
             square[...] = beta2 * square + (1 - beta2) * gradient**2
             return rate * (1 - beta2**step) ** 0.5 / (1 - beta1**step) * mean / (np.sqrt(square) + epsilon)
+        case "keep", (), [kept]:
+            kept[...] = gradient
+            return 0 * gradient
     raise NotImplementedError(rule)

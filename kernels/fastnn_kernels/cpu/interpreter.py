@@ -13,6 +13,7 @@ from .matrix import Strided, first_element, item_bytes, operands
 from .normalization import moments, norm_gradient, normalize, normalize_backward, track
 from .product import dots, multiply
 from .softmax import softmax, softmax_backward
+from .sparse import sparse_gradient, sparse_product
 from .system import FLUSH_SUBNORMALS, float_mode, set_float_mode
 from .tables import gather, scatter
 from .team import barrier, share, turns_taken
@@ -24,17 +25,19 @@ from .update import Pace, debiasing, learning_rate
 def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
     kind, rows, on = op.kind, chunk.mine, operands(op, chunk.first, 0, team.spare)
     end = Epilogue(on.target, on.bias, op.finish, on.slopes)
-    if kind in (Kind.PRODUCT, Kind.PRODUCT_TRANSPOSED):
+    if kind == Kind.PRODUCT:
         left = Strided(on.source.data, on.source.stride, np.int64(1))
-        multiply(rows, op.columns, op.depth, left, on.weights, kind == Kind.PRODUCT_TRANSPOSED, end, team.spare)
+        multiply(rows, op.columns, op.depth, left, on.weights, op.transposed != 0, end, team.spare)
     elif kind == Kind.DOTS:
         dots(rows, op.columns, op.depth, on.source, on.weights, end)
+    elif kind == Kind.SPARSE_PRODUCT:
+        sparse_product(job, op, chunk, on.weights, end)
     elif kind == Kind.GATHER_FEATURES:
         gather(job, job.features, chunk, op.columns, on.target)
     elif kind == Kind.GATHER_TARGETS:
         gather(job, job.targets, chunk, op.columns, on.target)
     elif kind == Kind.SCATTER:
-        scatter(job.outputs, chunk, op.columns, on.source)
+        scatter(job, chunk, op.columns, on.source)
     elif kind == Kind.ACTIVATE:
         activate(job, op, chunk, on.source, on.target, on.slopes)
     elif kind == Kind.FINISH:
@@ -74,6 +77,9 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
         shard_gradients(job, op, chunk, team, on)
     elif op.kind == Kind.UPDATE:
         apply_gradient(job, op, chunk, pace, team, on)
+    elif op.kind == Kind.SPARSE_GRADIENT:
+        first, stop = share(team, op.depth, 1)
+        sparse_gradient(job, op, chunk, first, stop, on.deltas, on.target)
 
 
 @inner

@@ -23,12 +23,19 @@ class Table(NamedTuple):
     factor: int = 0
 
 
+class SparseRows(NamedTuple):
+    values: int = 0  # of the network's dtype
+    inputs: int = 0  # int32
+    starts: int = 0  # int64
+
+
 class Optimizer(NamedTuple):
     formula: int = 0
     moments: tuple[int, int] = (0, 0)  # elements from a weight to each of its moments
     settings: tuple[float, float, float] = (0.0, 0.0, 0.0)
     log_betas: tuple[float, float] = (0.0, 0.0)
     weight_decay: float = 0.0
+    ridge: float = 0.0
 
 
 class Job(NamedTuple):
@@ -40,8 +47,9 @@ class Job(NamedTuple):
     shard_rows: int
     tallies: int  # float64: rows × their loss, summed
     features: Table = Table()
+    sparse: SparseRows = SparseRows()  # in place of features
     targets: Table = Table()
-    outputs: Table = Table()  # C-ordered, of the network's dtype; its scaling is undone
+    outputs: int = 0  # C-ordered, of the network's dtype
     labels: int = 0  # int32
     row_weights: int = 0  # of the network's dtype
     order: int = 0  # int64: the row at each position

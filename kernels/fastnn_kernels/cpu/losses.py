@@ -38,8 +38,7 @@ def elementwise_loss(job: Job, op: Op, chunk: Chunk, outputs: Matrix, targets: M
                 loss, slope = function(outputs.load(row, column), targets.load(row, column))
                 total.value += padded(loss)
                 deltas.store(row, column, padded(slope * (weight * per_row)))
-            with when(op.reported != 0):
-                tally(job, chunk.first + row, weight * total.value.reduce())
+            tally(job, chunk.first + row, op.reported * weight * total.value.reduce())
 
 
 @kernel(shared=True)
@@ -73,5 +72,4 @@ def cross_entropy(job: Job, op: Op, chunk: Chunk, logits: Matrix, targets: Matri
                         total.value += shares
                         deltas.store(row, column, slopes)
                     loss = total.value.reduce()
-                with when(op.reported != 0):
-                    tally(job, chunk.first + row, weight * loss)
+                tally(job, chunk.first + row, op.reported * weight * loss)

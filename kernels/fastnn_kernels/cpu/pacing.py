@@ -9,6 +9,7 @@ TRIAL_SECONDS = 0.002
 TRIAL_SHARE = 0.02  # of the time may be lost to trying other sizes
 ASSUMED_FLOPS, ASSUMED_OVERHEAD = 1e10, 3e-7  # until a tick is measured
 TEAM_TICK_FLOPS = 3e5  # a member's least share of a tick that can pay for its barriers
+WAKE_SECONDS = 1.5e-4  # to start a team and to hear back from it
 TEAM_SLICE_SECONDS = 5e-4  # the least work that can pay for waking a thread
 # A slice is timed from this tick on, once its threads are awake and their caches are warm.
 WARM_TICKS = 2
@@ -27,7 +28,7 @@ class Pacer:
         seconds = ticks * self._tick_seconds.get(1, self._assumed)
         return seconds > (TEAM_SLICE_SECONDS if self._most > 1 else SLICE_SECONDS)
 
-    def next_slice(self, threads: int) -> tuple[int, int]:
+    def next_slice(self, threads: int, remaining: int) -> tuple[int, int]:
         """A team size of at most `threads`, and a number of ticks."""
         known, largest = self._tick_seconds, min(threads, self._most)
         sizes = [largest >> halvings for halvings in range(largest.bit_length())]
@@ -36,7 +37,8 @@ class Pacer:
         for size in sizes:
             if size not in known:
                 return size, trial
-        best, *others = sorted(sizes, key=known.__getitem__)
+        waking = WAKE_SECONDS / min(remaining, _ticks(SLICE_SECONDS, fastest))
+        best, *others = sorted(sizes, key=lambda size: known[size] + waking * (size > 1))
         if best != self._best:
             self._best, self._trials = best, 0
         if others:

@@ -62,15 +62,10 @@ def gather(job: Job, table: Table, chunk: Chunk, columns: Value, target: Matrix)
 
 
 @kernel()
-def scatter(table: Table, chunk: Chunk, columns: Value, source: Matrix) -> None:
-    outputs = Matrix(Pointer.at(table.address, source.dtype) + chunk.position * columns, columns)
+def scatter(job: Job, chunk: Chunk, columns: Value, source: Matrix) -> None:
+    outputs = Matrix(Pointer.at(job.outputs, source.dtype) + chunk.position * columns, columns)
     whole = columns & -source.lanes
-    for scaled in either(table.factor != 0):
-        for row in span(chunk.mine):
-            for lanes, first, stop in ((source.lanes, 0, whole), (1, whole, columns)):
-                for column in span(stop, lanes, start=first):
-                    x = source.row(row).load(column, lanes)
-                    if scaled:
-                        offset, factor = _scaling(table, column, lanes)
-                        x = (x.astype(np.float64) / factor + offset).astype(source.dtype)
-                    outputs.store(row, column, x)
+    for row in span(chunk.mine):
+        for lanes, first, stop in ((source.lanes, 0, whole), (1, whole, columns)):
+            for column in span(stop, lanes, start=first):
+                outputs.store(row, column, source.row(row).load(column, lanes))

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -19,26 +19,58 @@ def available_threads() -> int:
     """The least of the usable cores and every limit that the user or a worker pool has set."""
     import joblib  # slow to import, and small fits never ask
 
-    limits = [joblib.cpu_count(), *(library.num_threads for library in _thread_pools())]
+    limits = [joblib.cpu_count(), *(library.num_threads for library in _blas().lib_controllers)]
     settings = (os.environ.get(name, "").split(",")[0] for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"))
     return max(1, min(limits + [int(setting) for setting in settings if setting.isdigit()]))
 
 
 @functools.cache
-def _thread_pools() -> list[Any]:
+def _blas() -> Any:
     """The BLAS libraries' pools, through which `threadpoolctl.threadpool_limits` reaches us."""
     import threadpoolctl
 
-    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def blas_on_one_thread() -> Any:
+    """A context in which no BLAS that is loaded now starts threads."""
+    import threadpoolctl
+
+    return threadpoolctl.threadpool_limits(1, "blas")
+
+
+class _Worker:
+    """A thread that waits for calls.
+
+    An executor would not do: a member left in its queue keeps the rest of its team at a barrier,
+    and it refuses work from a fit in the background once the main thread has ended.
+    """
+
+    def __init__(self) -> None:
+        self.calls: SimpleQueue[tuple[Callable[[], None], threading.Lock]] = SimpleQueue()
+        threading.Thread(target=self._serve, name="fastnn", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            call, running = self.calls.get()
+            call()
+            del call  # and with it the user's data
+            _idle_workers(os.getpid()).append(self)
+            running.release()
 
 
 @functools.cache
-def _workers(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a fork leaves threads behind.
+def _idle_workers(process: int) -> list[_Worker]:
+    """For each process, since a fork leaves threads behind."""
+    return []
 
-    It has no real limit: a member left in a queue would keep the rest of its team at a barrier.
-    """
-    return ThreadPoolExecutor(1 << 16, "fastnn")
+
+def take(shared: list[Any]) -> Any:
+    """The last item of a list that other threads also take from, or None."""
+    try:
+        return shared.pop()
+    except IndexError:
+        return None
 
 
 def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -> None:
@@ -46,25 +78,35 @@ def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -
 
     However this returns, no member is still running: they write to memory that the caller owns.
     """
+    errors: list[BaseException] = []
+    others: list[threading.Lock] = []
 
     def member(index: int) -> None:
         try:
             work(index)
-        except BaseException:
+        except BaseException as error:
+            errors.append(error)
             stop()
-            raise
 
-    others = []
+    def wait() -> None:
+        for running in others:
+            with running:
+                pass
+
     try:
         for index in range(1, size):
-            others.append(_workers(os.getpid()).submit(member, index))
+            running = threading.Lock()
+            running.acquire()
+            (take(_idle_workers(os.getpid())) or _Worker()).calls.put((functools.partial(member, index), running))
+            others.append(running)
         work(0)
-        for other in others:
-            other.result()
+        wait()
     except BaseException:
         stop()
-        wait(others)
+        wait()
         raise
+    if errors:
+        raise errors[0]
 
 
 def spare(dtype: np.dtype) -> np.ndarray:

@@ -52,7 +52,8 @@ def update(
 ) -> None:
     """Updates `rows` rows of a segment, which begin at its row `first`, and tallies their penalty."""
     optimizer, treatment, shard_stride = job.optimizer, op.treatment, op.shard_stride
-    l1, l2, distances = treatment.l1, treatment.l2, optimizer.moments
+    batch_rows, distances = chunk.batch_rows.astype(weights.dtype), optimizer.moments
+    l1, l2 = treatment.l1, treatment.l2 + treatment.decay * optimizer.ridge / batch_rows
     rate = pace.rate * treatment.rate
     decay, rate = rate * optimizer.weight_decay * treatment.decay, rate * pace.debiasing
     penalised = (l1 > 0) | (l2 > 0)
@@ -86,5 +87,4 @@ def update(
                             moment[column] = value
                     if regularised:
                         with when(penalised):
-                            amount = penalty.value.reduce() * chunk.batch_rows.astype(weights.dtype)
-                            tally(job, treatment.tally + first + row, amount)
+                            tally(job, treatment.tally + first + row, penalty.value.reduce() * batch_rows)

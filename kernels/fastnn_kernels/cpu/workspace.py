@@ -14,9 +14,7 @@ from . import interpreter, threads
 from .job import ELEMENTS, FLAG_BYTES, TALLY_STRIDE, Job, Table
 from .pacing import WARM_TICKS, Pacer
 
-IS_PRODUCT = np.isin(
-    range(len(Kind) + 1), (Kind.PRODUCT, Kind.PRODUCT_TRANSPOSED, Kind.DOTS, Kind.GRADIENT, Kind.LEARN)
-)
+IS_PRODUCT = np.isin(range(len(Kind) + 1), (Kind.PRODUCT, Kind.DOTS, Kind.GRADIENT, Kind.LEARN))
 PASS_FLOPS = 20  # what an element of any other operation is worth
 
 
@@ -60,7 +58,8 @@ class Workspace:
 
         ops, batching = program.ops, program.batching
         row_flops = ops["columns"] @ np.where(IS_PRODUCT[ops["kind"]], 2 * ops["depth"], PASS_FLOPS)
-        self.tick_flops = float(row_flops) * batching.chunk_rows / program.sweeps
+        update_flops = ops["columns"] @ (ops["depth"] * (ops["kind"] >= Kind.LEARN)) * PASS_FLOPS
+        self.tick_flops = float(row_flops * batching.chunk_rows + update_flops / batching.chunks) / program.sweeps
         self._pacer = Pacer(self.tick_flops)
 
     def job(self, rows: int, batches: int, batch_rows: int, chunks: int, **fields: Any) -> np.ndarray:
@@ -76,7 +75,7 @@ class Workspace:
         return self._total()
 
     def run_shared(
-        self, job: np.ndarray, ticks: int, limit: int | None, report: Callable[[float], None], *, holding: object
+        self, job: np.ndarray, ticks: int, limit: Callable[[], int], report: Callable[[float], None], *, holding: object
     ) -> float:
         """Runs a whole job in slices, each on the team that is fastest then. Returns the sum of its losses.
 
@@ -85,10 +84,10 @@ class Workspace:
         if not self._pacer.wants_slices(ticks):
             return self.run_alone(job, 0, ticks)
         self._tallies.fill(0)
-        limit = min(limit or threads.available_threads(), self.program.batching.shards)
+        most = min(limit(), self.program.batching.shards)
         done = 0
         while done < ticks:
-            size, count = self._pacer.next_slice(limit)
+            size, count = self._pacer.next_slice(most, ticks - done)
             stop = min(ticks, done + count)
             self._flags.fill(0)
             work = functools.partial(self._run_slice, job, size, done, stop, holding)

@@ -47,7 +47,7 @@ def binary_cross_entropy(logit: Real, target: Real) -> tuple[Real, Real]:
 
 def cross_entropy(log_probability: Real, probability: Real, target: Real) -> tuple[Real, Real]:
     """The slope is by the logit. Softmax couples a row's outputs, so the kernel supplies it."""
-    return np.where(target > 0, -target * log_probability, 0), probability - target
+    return np.where(target == 0, 0, -target * log_probability), probability - target
 
 
 ELEMENTWISE_LOSSES = by_name(mse, half_squared_error, mae, huber, quantile, poisson, binary_cross_entropy)

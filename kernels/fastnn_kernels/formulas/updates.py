@@ -36,6 +36,11 @@ def adam(
     return -rate * mean / (np.sqrt(square) + epsilon), mean, square
 
 
+def keep(rate: Real, gradient: Real, kept: Real) -> tuple[Real, ...]:
+    """Changes nothing and keeps the gradient, for an optimizer that works outside the engine."""
+    return np.zeros_like(gradient), gradient
+
+
 def debiasing(step: Real, log_beta1: Real, log_beta2: Real) -> Real:
     """√(1 − β₂ᵗ) / (1 − β₁ᵗ), where t counts steps from 1. With both β zero, it is 1."""
     return np.sqrt(-elementary.expm1(step * log_beta2)) / -elementary.expm1(step * log_beta1)
@@ -51,4 +56,4 @@ def moment_count(rule: Formula) -> int:
     return len(operand_names(rule)) - 2
 
 
-RULES = by_name(sgd, momentum, nesterov, rmsprop, adam)
+RULES = by_name(sgd, momentum, nesterov, rmsprop, adam, keep)

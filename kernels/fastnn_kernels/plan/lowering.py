@@ -8,7 +8,7 @@ from ..formulas.activations import ACTIVATIONS
 from ..formulas.losses import ELEMENTWISE_LOSSES
 from .layout import Layout, NormRow, Segment, row_stride
 from .ops import NONE, Finish, Kind, Op, Operand, StatisticsRow, padded
-from .stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage, at_inference
+from .stages import Affine, Elementwise, Form, Normalization, Objective, Softmax, Stage, at_inference
 
 Mixing: TypeAlias = Affine | Softmax | Normalization
 
@@ -46,14 +46,14 @@ class Link(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, layout: Layout, memory: Memory, chunk_rows: int, *, training: bool) -> None:
+    def __init__(self, layout: Layout, memory: Memory, chunk_rows: int, form: Form, *, training: bool) -> None:
         self.layout, self.memory = layout, memory
-        self.chunk_rows, self.training = chunk_rows, training
-        self.signal = Signal(layout.inputs, self._buffer(layout.inputs), NONE)
+        self.chunk_rows, self.form, self.training = chunk_rows, form, training
+        self.signal = Signal(layout.inputs, NONE if form.sparse else self._buffer(layout.inputs), NONE)
         self.links: list[Link] = []
 
     def gather(self) -> list[Op]:
-        return [Op(Kind.GATHER_FEATURES, self.signal.width, target=self.signal.values)]
+        return [] if self.form.sparse else [Op(Kind.GATHER_FEATURES, self.signal.width, target=self.signal.values)]
 
     def scatter(self) -> list[Op]:
         return [Op(Kind.SCATTER, self.signal.width, source=self.signal.values)]
@@ -79,15 +79,17 @@ class Lowering:
                     ops += self._normalization(stage, segments)
         return ops
 
-    def loss(self, objective: Objective, *, labels: bool) -> list[Op]:
+    def loss(self, objective: Objective) -> list[Op]:
         signal = self.signal
         op = Op(Kind.CROSS_ENTROPY, signal.width, source=signal.values, deltas=signal.deltas)
-        op = op._replace(settings=padded(objective.settings), output_weight=objective.output_weight)
+        op = op._replace(
+            settings=padded(objective.settings), output_weight=objective.output_weight, reported=objective.reported
+        )
         if objective.formula != "cross_entropy":
             op = op._replace(kind=Kind.LOSS, formula=list(ELEMENTWISE_LOSSES).index(objective.formula))
         if not self.training:
             op = op._replace(deltas=self._buffer(signal.width))
-        if labels:
+        if self.form.labels:
             return [op]
         targets = self._buffer(signal.width)
         return [Op(Kind.GATHER_TARGETS, signal.width, target=targets), op._replace(target=targets)]
@@ -108,9 +110,10 @@ class Lowering:
                 yield Op(Kind.SOFTMAX_BACKWARD, stage.width, source=output, deltas=after.deltas, target=before.deltas)
                 yield from _finish(before)
             elif index > first:
-                by_unit = Kind.DOTS if self.chunk_rows == 1 else Kind.PRODUCT_TRANSPOSED
+                by_unit = not segments[0].transposed
                 yield Op(
-                    Kind.PRODUCT if segments[0].transposed else by_unit,
+                    Kind.DOTS if by_unit and self.chunk_rows == 1 else Kind.PRODUCT,
+                    transposed=by_unit,
                     columns=stage.inputs,
                     depth=stage.width,
                     source=after.deltas,
@@ -127,8 +130,10 @@ class Lowering:
         link = self._link(stage, segments)
         if rectified:
             link.after.finish, link.after.slopes = Finish.MASK, link.after.values
+        dense = Kind.DOTS if segments[0].transposed else Kind.PRODUCT
         return Op(
-            Kind.DOTS if segments[0].transposed else Kind.PRODUCT,
+            Kind.SPARSE_PRODUCT if link.before.values == NONE else dense,
+            transposed=segments[0].transposed,
             columns=stage.width,
             depth=stage.inputs,
             source=link.before.values,

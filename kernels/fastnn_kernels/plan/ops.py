@@ -12,9 +12,9 @@ class Kind(IntEnum):
     # Each member of a team takes its own rows of the chunk.
     GATHER_FEATURES = auto()  # target = the table's rows, converted and scaled
     GATHER_TARGETS = auto()
-    SCATTER = auto()  # the job's outputs = source, in the user's units
-    PRODUCT = auto()  # target = finish(source @ weights + bias)
-    PRODUCT_TRANSPOSED = auto()  # the same with weights.T
+    SCATTER = auto()  # the job's outputs = source
+    PRODUCT = auto()  # target = finish(source @ weights + bias), or with weights.T if transposed
+    SPARSE_PRODUCT = auto()  # the same from the job's sparse rows
     DOTS = auto()  # the same with weights.T, for one row or a few columns
     ACTIVATE = auto()  # target, slopes = formula(source)
     FINISH = auto()  # target = finish(target), where no product could do it
@@ -30,6 +30,7 @@ class Kind(IntEnum):
     TRACK = auto()  # the running statistics in weights take in the batch's
     # Each member takes its own shards, or its own rows of the weights.
     GRADIENT = auto()  # target += source.T @ deltas, in a separate copy for each shard
+    SPARSE_GRADIENT = auto()  # target += (the job's sparse rows).T @ deltas, or its transpose
     LEARN = auto()  # update weights by source.T @ deltas, which never leaves the cache
     UPDATE = auto()  # update weights by deltas, summed over shards; or by source.T @ deltas of one row
     BARRIER = auto()
@@ -70,7 +71,7 @@ class Treatment(NamedTuple):
     """How the optimizer treats one segment of the parameters."""
 
     rate: float = 1.0  # multiplies the learning rate
-    decay: float = 0.0  # multiplies the weight decay
+    decay: float = 0.0  # multiplies the weight decay and the ridge
     l1: float = 0.0
     l2: float = 0.0
     tally: int = 0  # the first of one tally for each row's penalty
@@ -84,6 +85,7 @@ class Op(NamedTuple):
     depth: int = 0  # a product's inner size, or the rows of the weights that are updated
     formula: int = 0  # a position in the kind's table of formulas
     finish: Finish = Finish.NOTHING
+    transposed: int = 0
     source: Operand = NONE
     target: Operand = NONE
     deltas: Operand = NONE
@@ -96,7 +98,7 @@ class Op(NamedTuple):
     layer: int = 0
     settings: tuple[float, float] = (0.0, 0.0)
     output_weight: float = 1.0
-    reported: int = 1  # 0 for a loss that a later sweep computes again
+    reported: float = 1.0  # the loss's weight in the tallies: 0 if a later sweep computes it again
     treatment: Treatment = Treatment()
 
 

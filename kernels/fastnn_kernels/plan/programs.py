@@ -10,7 +10,7 @@ from .batching import Batching
 from .layout import Layout, Segment
 from .lowering import Link, Lowering, Memory
 from .ops import NONE, Kind, Op, Operand, StatisticsRow, Treatment, padded, record_dtype
-from .stages import Affine, Normalization, Objective
+from .stages import Affine, Form, Normalization, Objective
 
 BARRIER = Op(Kind.BARRIER)
 BATCH_WIDE = (Kind.MOMENTS, Kind.NORM_GRADIENT)  # what follows them needs every row of the batch
@@ -23,7 +23,6 @@ class Program(NamedTuple):
     bounds: np.ndarray  # sweep i is ops[bounds[i]:bounds[i + 1]]
     batching: Batching
     tallies: int  # partial sums of the loss: one for each row of a chunk, then the penalties'
-    gradients: int = 0  # where the shards' gradients lie, each laid out as the parameters are
 
     @property
     def sweeps(self) -> int:
@@ -34,41 +33,37 @@ def assemble(sweeps: list[list[Op]], closing: list[Op], batching: Batching, dtyp
     ops, tallies = [op for sweep in sweeps for op in sweep], batching.chunk_rows
     for op in closing:
         ops.append(op._replace(treatment=op.treatment._replace(tally=tallies)))
-        tallies += op.depth if op.treatment.l1 or op.treatment.l2 else 0
+        tallies += op.depth if op.treatment.decay else 0
     bounds = np.array([0, *accumulate(map(len, sweeps))], np.int64)
     return Program(np.array(ops, record_dtype(Op, dtype)), bounds, batching, tallies)
 
 
 def inference(
-    layout: Layout,
-    memory: Memory,
-    chunk_rows: int,
-    *,
-    depth: int | None,
-    objective: Objective | None = None,
-    labels: bool = False,
+    layout: Layout, memory: Memory, chunk_rows: int, form: Form, depth: int | None, objective: Objective | None
 ) -> Program:
     """Writes the output of the first `depth` stages, and tallies `objective`. Either may be None."""
-    net = Lowering(layout, memory, chunk_rows, training=False)
+    net = Lowering(layout, memory, chunk_rows, form, training=False)
     ops, reached = net.gather(), 0
     if objective:
         reached = len(layout.stages) - objective.from_logits
-        ops += net.forward(0, reached) + net.loss(objective, labels=labels)
+        ops += net.forward(0, reached) + net.loss(objective)
     if depth is not None:
         ops += net.forward(reached, depth) + net.scatter()
     return assemble([ops], [], Batching(1, 1, chunk_rows), layout.dtype)
 
 
-def training_step(layout: Layout, memory: Memory, batching: Batching, objective: Objective, *, labels: bool) -> Program:
-    net = Lowering(layout, memory, batching.chunk_rows, training=True)
+def training_step(layout: Layout, memory: Memory, batching: Batching, form: Form, objective: Objective) -> Program:
+    net = Lowering(layout, memory, batching.chunk_rows, form, training=True)
     passes = [
         *net.gather(),
         *net.forward(0, len(layout.stages) - objective.from_logits),
-        *net.loss(objective, labels=labels),
+        *net.loss(objective),
         *net.backward(),
     ]
     learning = [op for link in net.links for op in _learning(net, link)]
-    gradients = 0
+    if form.sparse:
+        gradient, learning[0] = _from_sparse_rows(learning[0], memory, net.links[0].segments[0])
+        passes += [BARRIER, gradient, BARRIER]
     if batching.sharded_gradient:
         gradients = memory.zeros(batching.shards * layout.size)
         learning = [op for whole in learning for op in _by_shards(whole, net, gradients, batching.shards)]
@@ -78,7 +73,7 @@ def training_step(layout: Layout, memory: Memory, batching: Batching, objective:
 
     # The first barrier: the update reads every member's rows. The second: they read its weights.
     closing = [BARRIER, *(op for op in learning if op.kind != Kind.GRADIENT), BARRIER]
-    return assemble(_sweeps(passes, batching), closing, batching, layout.dtype)._replace(gradients=gradients)
+    return assemble(_sweeps(passes, batching), closing, batching, layout.dtype)
 
 
 def _learning(net: Lowering, link: Link) -> Iterator[Op]:
@@ -109,6 +104,13 @@ def _by_shards(op: Op, net: Lowering, gradients: int, shards: int) -> Iterator[O
         yield op._replace(kind=Kind.GRADIENT, target=gradient)
         op = op._replace(kind=Kind.UPDATE, source=NONE, deltas=gradient)
     yield op
+
+
+def _from_sparse_rows(op: Op, memory: Memory, weights: Segment) -> tuple[Op, Op]:
+    """The first layer's LEARN as a gradient, and an update by it."""
+    gradient = Operand(memory.zeros(weights.rows * weights.stride), weights.stride)
+    op = op._replace(source=NONE, deltas=op.source if weights.transposed else op.deltas, transposed=weights.transposed)
+    return op._replace(kind=Kind.SPARSE_GRADIENT, target=gradient), op._replace(kind=Kind.UPDATE, deltas=gradient)
 
 
 def _from_one_row(op: Op) -> Op:

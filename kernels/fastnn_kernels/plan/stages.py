@@ -37,6 +37,7 @@ class Objective(NamedTuple):
     settings: tuple[float, ...] = ()
     from_logits: bool = False  # the loss includes the network's last stage
     output_weight: float = 1.0  # 1 to sum a row's outputs, 1/outputs to average them
+    reported: float = 1.0  # multiplies the loss that is reported, and not its gradient
 
 
 class Rule(NamedTuple):
@@ -44,6 +45,14 @@ class Rule(NamedTuple):
     settings: tuple[float, ...] = ()
     betas: tuple[float, float] = (0.0, 0.0)  # of moments that need debiasing
     weight_decay: float = 0.0
+    ridge: float = 0.0  # adds ridge / (the batch's rows) to every dense layer's l2
+
+
+class Form(NamedTuple):
+    """What a program must know of the data."""
+
+    labels: bool = False  # targets are class numbers
+    sparse: bool = False  # features are sparse rows, and the first stage is affine
 
 
 def at_inference(stage: Stage) -> Stage | None:

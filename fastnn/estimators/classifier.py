@@ -1,0 +1,165 @@
+"""MLPClassifier."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from scipy.special import log_expit, log_softmax
+from sklearn import neural_network
+from sklearn.base import ClassifierMixin
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import is_multilabel, unique_labels
+from sklearn.utils.validation import column_or_1d
+
+from fastnn_kernels.plan.stages import Objective
+
+from ..activations import ActivationLike
+from ..backends.protocol import Dataset
+from ..data.targets import class_labels, sample_weights
+from .base import BaseMLP, Targets
+
+
+@dataclass(repr=False, eq=False)
+class MLPClassifier(ClassifierMixin, BaseMLP):
+    """scikit-learn's `MLPClassifier`, with the same parameters, methods and fitted attributes.
+
+    It also takes `dropout`, `batch_norm`, `class_weight`, `stop_on`, `threads`, `device`, and any of
+    fastnn's activations. docs/scikit-learn.md describes them, and lists the differences.
+    """
+
+    hidden_layer_sizes: Any = (100,)
+    activation: ActivationLike = "relu"
+    _: KW_ONLY
+    class_weight: Any = None
+
+    loss = "log_loss"
+    _original = neural_network.MLPClassifier
+    _sparse_labels = False
+
+    @available_if(BaseMLP._has_partial_fit)
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
+        """One epoch on these rows. The first call needs all the `classes`."""
+        if classes is None and not hasattr(self, "classes_"):
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        if classes is None or np.array_equal(classes, getattr(self, "classes_", ())):
+            return self._fit(X, y, sample_weight, incremental=True, classes_=self.classes_)
+        classes = unique_labels(classes)
+        if not np.array_equal(classes, getattr(self, "classes_", classes)):
+            raise ValueError(
+                f"`classes={classes!r}` is not the same as on last call to partial_fit, was: {self.classes_!r}"
+            )
+        return self._fit(X, y, sample_weight, incremental=True, classes_=classes)
+
+    def predict(self, X: Any) -> Any:
+        """Each row's class; or, if the targets were multilabel, its row of 0 and 1."""
+        chosen = self._chosen(self._outputs(X))
+        if chosen.ndim == 1:
+            return self.classes_[chosen]
+        return scipy.sparse.csr_matrix(chosen) if self._sparse_labels else chosen
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The (rows, classes) probabilities, in the order of `classes_`."""
+        outputs = self._outputs(X)
+        return np.hstack([1 - outputs, outputs]) if outputs.shape[1] == 1 else outputs
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Their logarithms, computed from the logits, and so finite however confident."""
+        logits = self._outputs(X, logits=True)
+        if self.out_activation_ == "softmax":
+            return log_softmax(logits, axis=1)
+        if logits.shape[1] == 1:
+            return log_expit(np.hstack([-logits, logits]))
+        # Labels whose probabilities round to the same number near 1 must tie here too.
+        return np.log(self._outputs(X), out=log_expit(logits), where=logits > 0)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _chosen(self, outputs: np.ndarray) -> np.ndarray:
+        """Positions in `classes_`, or a multilabel indicator."""
+        if self.out_activation_ == "softmax":
+            return outputs.argmax(1)
+        chosen = (outputs > 0.5).astype(int)
+        return chosen if outputs.shape[1] > 1 else chosen[:, 0] * (len(self.classes_) - 1)
+
+    def _targets(self, y: Any, *, first: bool, incremental: bool) -> Targets:
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = column_or_1d(y.toarray() if scipy.sparse.issparse(y) else y, warn=True)
+        if y.ndim == 2 and not is_multilabel(y):
+            raise ValueError(
+                "Multioutput target data is not supported: a y with several columns must hold only 0 and 1"
+            )
+        if not incremental:
+            classes = unique_labels(y)
+            if not first and set(classes) != set(self.classes_):
+                raise ValueError(
+                    "warm_start can only be used where `y` has the same classes as in the previous call to fit. "
+                    f"Previously got {self.classes_}, `y` has {classes}"
+                )
+            self.classes_: np.ndarray = classes
+        count = len(self.classes_)
+
+        if y.ndim == 2:
+            if y.shape[1] != count:
+                raise ValueError(f"`y` has {y.shape[1]} labels, but `self.classes_` has {self.classes_}")
+            self._sparse_labels = scipy.sparse.issparse(y) if first else self._sparse_labels
+            return Targets((y.toarray() if scipy.sparse.issparse(y) else y) > 0, count, "logistic")
+        labels = self._positions(y)
+        return Targets(labels, count, "softmax") if count > 2 else Targets(labels[:, None], 1, "logistic")
+
+    def _positions(self, y: np.ndarray) -> np.ndarray:
+        try:
+            positions = self.classes_.searchsorted(y)
+            if (self.classes_.take(positions, mode="clip") == y).all():
+                return positions.astype(np.int32)
+        except TypeError:
+            pass  # text among numbers
+        raise ValueError(
+            f"`y` has classes not in `self.classes_`. `self.classes_` has {self.classes_}. 'y' has {np.unique(y)}."
+        )
+
+    def _objective(self, outputs: int) -> Objective:
+        return Objective(
+            "cross_entropy" if self.out_activation_ == "softmax" else "binary_cross_entropy", from_logits=True
+        )
+
+    def _strata(self, targets: Targets) -> np.ndarray | None:
+        return targets.encoded.astype(bool) if targets.outputs == 1 else None
+
+    def _weigh(self, data: Dataset, incremental: bool) -> Dataset:
+        if self.class_weight is None:
+            return data
+        if incremental and isinstance(self.class_weight, str):
+            raise ValueError("partial_fit cannot balance classes from one batch; give class_weight as a dict")
+        assert data.targets is not None
+        if self.out_activation_ == "logistic" and self.n_outputs_ > 1:
+            weights = compute_sample_weight(
+                self.class_weight,
+                data.targets.astype(int),
+                indices=data.subset if isinstance(self.class_weight, str) else None,
+            )
+        else:
+            labels, rows = class_labels(data.targets), slice(None) if data.subset is None else data.subset
+            given = None if data.weights is None else data.weights[rows]
+            y = self.classes_[labels[rows]]
+            weights = compute_class_weight(self.class_weight, classes=self.classes_, y=y, sample_weight=given)[labels]
+        weights = weights if data.weights is None else weights * data.weights
+        return data._replace(
+            weights=sample_weights(weights, "the weight by class", len(weights), weights.dtype, may_vanish=True)
+        )
+
+    def _score(self, outputs: np.ndarray, data: Dataset) -> float:
+        targets, weights = data.chosen_targets_and_weights()
+        right = self._chosen(outputs).reshape(targets.shape) == targets
+        return float(np.average(right if right.ndim == 1 else right.all(1), weights=weights))
+
+    def _specimen_targets(self) -> np.ndarray:
+        return (
+            np.eye(self.n_outputs_, dtype=int)
+            if self.out_activation_ == "logistic" and self.n_outputs_ > 1
+            else self.classes_
+        )
