@@ -40,40 +40,82 @@ def pytorch(workload):
     return epoch
 
 
+def _jax_training(sizes, loss):
+    """Functions that give a network's starting state, its logits, and its state after a scan over batches."""
+    import jax
+    import optax
+
+    def start():
+        draw = jax.nn.initializers.glorot_uniform()
+        layers = [(draw(jax.random.key(0), shape), jax.numpy.zeros(shape[1])) for shape in pairwise(sizes)]
+        return layers, optax.adam(1.0).init(layers)
+
+    def logits(layers, x):
+        for weights, bias in layers[:-1]:
+            x = jax.nn.relu(x @ weights + bias)
+        return x @ layers[-1][0] + layers[-1][1]
+
+    def train(state, rate, X, y, batches):
+        def step(state, rows):
+            layers, moments = state
+            value, gradient = jax.value_and_grad(lambda layers: loss(logits(layers, X[rows]), y[rows]).mean())(layers)
+            changes, moments = optax.adam(rate).update(gradient, moments)
+            return (optax.apply_updates(layers, changes), moments), value
+
+        state, values = jax.lax.scan(step, state, batches)
+        return state, values.mean()
+
+    return start, logits, train
+
+
 def jax(workload):
     """The whole epoch is one jitted scan. The rows that do not fill a batch are left out, in JAX's favour."""
     import jax
     import optax
 
     X, y = map(jax.numpy.asarray, workload.data())
-    rng, adam = np.random.default_rng(0), optax.adam(1e-3)
-    start = jax.nn.initializers.glorot_uniform()
-    layers = [(start(jax.random.key(0), sizes), jax.numpy.zeros(sizes[1])) for sizes in pairwise(workload.sizes)]
-    state = (layers, adam.init(layers))
-
-    def loss(layers, x, labels):
-        for weights, bias in layers[:-1]:
-            x = jax.nn.relu(x @ weights + bias)
-        return optax.softmax_cross_entropy_with_integer_labels(x @ layers[-1][0] + layers[-1][1], labels).mean()
-
-    @jax.jit
-    def scan(state, X, y, batches):
-        def step(state, rows):
-            layers, moments = state
-            value, gradient = jax.value_and_grad(loss)(layers, X[rows], y[rows])
-            changes, moments = adam.update(gradient, moments)
-            return (optax.apply_updates(layers, changes), moments), value
-
-        state, values = jax.lax.scan(step, state, batches)
-        return state, values.mean()
+    start, _, train = _jax_training(workload.sizes, optax.softmax_cross_entropy_with_integer_labels)
+    rng, state, train = np.random.default_rng(0), start(), jax.jit(train, static_argnums=1)
 
     def epoch():
         nonlocal state
         order = rng.permutation(len(X)).astype(np.int32)[: len(X) - len(X) % workload.batch]
-        state, value = scan(state, X, y, order.reshape(-1, workload.batch))
+        state, value = train(state, 1e-3, X, y, order.reshape(-1, workload.batch))
         return float(value)
 
     return epoch
+
+
+def jax_search(X, y, folds, hidden, rates, epochs, batch, *, over_rates=False):
+    """A binary search's best mean accuracy, by a `vmap` over the folds, and over the rates too if asked. No refit."""
+    import jax
+    import optax
+
+    X, y = jax.numpy.asarray(X), jax.numpy.asarray(y[:, None], np.float32)
+    trained, scored = (
+        np.array([rows[: min(map(len, side))] for rows in side], np.int32) for side in zip(*folds, strict=True)
+    )
+
+    def compiled(sizes):
+        start, logits, train = _jax_training((X.shape[1], *sizes, 1), optax.sigmoid_binary_cross_entropy)
+
+        def accuracy(rate, X, y, batches, rows):
+            (layers, _), _ = train(start(), rate, X, y, batches)
+            return ((logits(layers, X[rows]) > 0) == y[rows]).mean()
+
+        over_folds = jax.vmap(accuracy, (None, None, None, 0, 0))
+        return jax.jit(jax.vmap(over_folds, (0, None, None, None, None)) if over_rates else over_folds)
+
+    searches, rng = [compiled(sizes) for sizes in hidden], np.random.default_rng(0)
+
+    def search():
+        orders = [rng.permuted(trained, axis=1)[:, : trained.shape[1] // batch * batch] for _ in range(epochs)]
+        batches = jax.numpy.asarray(np.hstack(orders).reshape(len(trained), -1, batch))
+        arguments = [np.float32(rates)] if over_rates else rates
+        scores = [run(rate, X, y, batches, scored) for run in searches for rate in arguments]
+        return max(float(score.mean(-1).max()) for score in scores)
+
+    return search
 
 
 PEERS = {"scikit-learn": ("sklearn", scikit_learn), "PyTorch": ("torch", pytorch), "JAX": ("optax", jax)}

@@ -16,9 +16,16 @@ from .trainer import Trainer
 
 if TYPE_CHECKING:
     from .estimators import MLPClassifier, MLPRegressor
+    from .selection import Ensemble, cross_validate, grid_search
 
 # These need scikit-learn, which takes a second to import.
-_ON_FIRST_USE = {"MLPClassifier": "estimators", "MLPRegressor": "estimators"}
+_ON_FIRST_USE = {
+    "MLPClassifier": "estimators",
+    "MLPRegressor": "estimators",
+    "Ensemble": "selection",
+    "cross_validate": "selection",
+    "grid_search": "selection",
+}
 
 __all__ = [
     "SGD",
@@ -29,6 +36,7 @@ __all__ = [
     "Dense",
     "DivergenceError",
     "Dropout",
+    "Ensemble",
     "Epoch",
     "ExponentialDecay",
     "History",
@@ -45,6 +53,8 @@ __all__ = [
     "TargetScale",
     "Trainer",
     "WarmUp",
+    "cross_validate",
+    "grid_search",
 ]
 
 

@@ -13,12 +13,14 @@ from fastnn_kernels.plan.stages import Objective, Rule
 
 from . import schedules
 from .backends.protocol import Dataset, Pass, Session
+from .backends.work import Inference, Training, Work
 from .data.tables import all_finite
 from .network import Network, Stream, generator
 from .schedules import Rate
 
 # A loss that has grown this many times over is lost, though float64 may take hundreds of epochs to overflow.
 HOPELESS_GROWTH = 1e30
+ADVICE = "Lower the learning rate, or scale the data with Standardize() and TargetScale()."
 
 
 class DivergenceError(ValueError):
@@ -36,7 +38,6 @@ class Settings(NamedTuple):
     rate: Rate
     batch_size: int | None
     shuffle: bool | np.ndarray  # or this pass's row numbers, in order
-    threads: int | None
 
 
 class Descent:
@@ -89,19 +90,19 @@ class Course:
 
     def advance(
         self, settings: Settings, moment: str, report: Callable[[float], None] = lambda fraction: None
-    ) -> tuple[float, float | None]:
+    ) -> Work[tuple[float, float | None]]:
         """One pass over the data: its loss, and then that of the held-out rows. `moment` names it in an error."""
         descent, earlier, val_loss = self.descent, dict(vars(self.descent)), None
         plan = self.plan(settings)
         descent.save()
         try:
-            loss = self.training.train(plan, settings.threads, report)
+            loss = yield Training(self.training, plan, report)
             if not abs(loss) < HOPELESS_GROWTH * self._first_loss:
                 raise _diverged(moment, f"the loss reached {loss:.3g}")
             if not descent.is_finite():
                 raise _diverged(moment, "an update overflowed")
             if self._validation:
-                val_loss = self.loss(self._validation, settings)
+                val_loss = yield from self.loss(self._validation, settings)
                 if not math.isfinite(val_loss):
                     raise _diverged(moment, f"the validation loss reached {val_loss}, unless a validation row is huge")
         except BaseException:
@@ -113,8 +114,9 @@ class Course:
             self._first_loss = max(1, abs(loss))
         return loss, val_loss
 
-    def loss(self, session: Session, settings: Settings) -> float:
-        return session.infer(None, settings.objective, settings.threads)[1] + self.descent.network.penalty()
+    def loss(self, session: Session, settings: Settings) -> Work[float]:
+        _, loss = yield Inference(session, None, settings.objective)
+        return loss + self.descent.network.penalty()
 
     def plan(self, settings: Settings) -> Pass:
         descent, rows, rule = self.descent, self._rows, settings.rule
@@ -145,7 +147,5 @@ class Course:
 
 
 def _diverged(moment: str, symptom: str) -> DivergenceError:
-    return DivergenceError(
-        f"training diverged in {moment}: {symptom}. That was undone, in the weights and in the optimizer. "
-        "Lower the learning rate, or scale the data with Standardize() and TargetScale()."
-    )
+    undone = "That was undone, in the weights and in the optimizer"
+    return DivergenceError(f"training diverged in {moment}: {symptom}. {undone}. {ADVICE}")

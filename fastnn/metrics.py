@@ -2,22 +2,27 @@
 
 import numpy as np
 
+from fastnn_kernels.plan.stages import Objective
+
 from .backends.protocol import Dataset
 from .data.columns import summarize
 from .data.targets import class_labels
-from .descent import Settings
 from .network import Network
 
 BLOCK_OUTPUTS = 1 << 21
 
 
+def classifies(loss: str, last_activation: str) -> bool:
+    return loss in ("cross_entropy", "binary_cross_entropy") or last_activation == "threshold"
+
+
 def evaluate(
-    network: Network, data: Dataset, settings: Settings, device: str, last_activation: str
+    network: Network, data: Dataset, objective: Objective, device: str, threads: int | None, last_activation: str
 ) -> dict[str, float]:
     assert data.targets is not None
-    objective, backend = settings.objective, network.backend(device)
+    backend = network.backend(device)
     kind = objective.formula
-    classifies = kind in ("cross_entropy", "binary_cross_entropy") or last_activation == "threshold"
+    is_classifier = classifies(kind, last_activation)
     loss, correct, squared_errors, log_factorials = 0.0, 0.0, np.zeros(network.outputs), 0.0
 
     block_rows = max(1, BLOCK_OUTPUTS // network.outputs)
@@ -25,12 +30,12 @@ def evaluate(
         rows = np.arange(start, min(start + block_rows, data.rows))
         rows = rows if data.subset is None else data.subset[rows]
         depth = len(network.layout.stages)
-        outputs, block_loss = backend.open(data._replace(subset=rows)).infer(depth, objective, settings.threads)
+        outputs, block_loss = backend.open(data._replace(subset=rows)).infer(depth, objective, threads)
         targets = data.targets[rows]
         loss += block_loss * len(rows) / data.rows
         if kind == "cross_entropy":
             correct += np.count_nonzero(outputs.argmax(1) == class_labels(targets))
-        elif classifies:
+        elif is_classifier:
             correct += np.count_nonzero((outputs >= 0.5) == (targets >= 0.5)) / network.outputs
         else:
             outputs = data.target_scaling.undo(outputs) if data.target_scaling else outputs
@@ -44,7 +49,7 @@ def evaluate(
     if not np.isfinite(loss):
         raise ValueError(f"the loss is {loss}: these rows overflow {network.layout.dtype} inside the network")
     figures = {"loss": loss + network.penalty()}
-    if classifies:
+    if is_classifier:
         figures["accuracy"] = correct / data.rows
     else:
         figures["r2"] = r2(squared_errors / data.rows, summarize(data.targets, data.subset).variance)

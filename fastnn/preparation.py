@@ -1,5 +1,6 @@
 """From a fit's arguments to datasets. Nothing in the model changes until all of them are known to be good."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from . import losses
 from .arguments import number
 from .backends.protocol import Dataset
-from .data.columns import summarize
+from .data.columns import ColumnSummary, summarize
 from .data.splits import hold_out
 from .data.tables import check_names, column_names, for_many_passes
 from .data.targets import class_labels, class_weights, sample_weights, target_table
@@ -80,7 +81,9 @@ def weigh_classes(data: Dataset, network: Network, labels: np.ndarray | None, cl
     return data._replace(weights=sample_weights(weights, "the weight by class", len(weights), network.layout.dtype))
 
 
-def missing_statistics(network: Network, data: Dataset) -> dict[int, Statistics]:
+def missing_statistics(
+    network: Network, data: Dataset, summarize: Callable[..., ColumnSummary] = summarize
+) -> dict[int, Statistics]:
     """Statistics of the training rows, for the scalers that have none."""
     tables = {network.input_scaler: data.features, network.target_scaler: data.targets}
     return {

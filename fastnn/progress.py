@@ -17,8 +17,11 @@ class Progress:
         self._due = time.monotonic() + (0 if wanted else QUIET_SECONDS)
         self._bar: Any = None
 
+    def is_due(self) -> bool:
+        return self._enabled and time.monotonic() >= self._due
+
     def show(self, done: float, **figures: float | None) -> None:
-        if not self._enabled or time.monotonic() < self._due:
+        if not self.is_due():
             return
         if self._bar is None:
             from tqdm import tqdm  # most fits end before they need it

@@ -1,5 +1,6 @@
 """Trainer: a model, a loss and an optimizer."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 from . import losses, metrics, optimizers, preparation
 from .arguments import count, flag, optional_count
 from .backends import backend_class
+from .backends.work import serve
 from .data.tables import column_names
 from .descent import Course, Descent, Settings
 from .fitting import Callback, run_epochs
@@ -17,6 +19,7 @@ from .losses import LossLike
 from .model import Sequential
 from .network import Network
 from .optimizers import Optimizer
+from .progress import Progress
 from .scalers import TargetScale
 
 
@@ -25,7 +28,7 @@ class Trainer:
 
     `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", or
     "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
-    These attributes may be changed between calls; and but for `loss` and `device`, by a callback.
+    These attributes may be changed between calls; and but for `loss`, `device` and `threads`, by a callback.
 
     >>> import fastnn
     >>> model = fastnn.Sequential([fastnn.Dense(1)], seed=0)
@@ -97,28 +100,33 @@ class Trainer:
             return self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings
 
         data, held_out = network.scaled(data), held_out and network.scaled(held_out)
-        return run_epochs(
-            Course(self._begin(network, X), self.device, data, held_out),
+        course, bar = Course(self._begin(network, X), self.device, data, held_out), Progress(epochs, "epochs", progress)
+        work = run_epochs(
+            course,
             settings_now,
             epochs=epochs,
             patience=patience,
             callbacks=list(callbacks),
-            progress=progress,
+            show=bar.show,
             trainer=self,
         )
+        with contextlib.closing(bar):
+            return serve(work, self.threads)
 
     def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """One update, with these rows as the batch. Returns their loss before it."""
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
         preparation.check_trainable(network, data.rows)
         data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
-        return Course(self._begin(network, X), self.device, data).advance(settings, "this step")[0]
+        return serve(Course(self._begin(network, X), self.device, data).advance(settings, "this step"), self.threads)[0]
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one."""
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y)
         settings = self._settings(network.outputs)
-        figures = metrics.evaluate(network, network.scaled(data), settings, self.device, self._model._last_activation())
+        figures = metrics.evaluate(
+            network, network.scaled(data), settings.objective, self.device, self.threads, self._model._last_activation()
+        )
         self._model._adopt(network)
         return figures
 
@@ -143,6 +151,7 @@ class Trainer:
         if batch_size == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
             raise ValueError(preparation.ONE_ROW_BATCH_NORM)
         backend_class(self.device)
+        self.threads = optional_count("threads", self.threads)
         optimizer = optimizers.checked(self.optimizer)
         return Settings(
             losses.objective(losses.checked(self.loss), outputs),
@@ -150,7 +159,6 @@ class Trainer:
             optimizer.learning_rate,
             batch_size,
             flag("shuffle", self.shuffle),
-            optional_count("threads", self.threads),
         )
 
     def _begin(self, network: Network, X: Any = None) -> Descent:

@@ -20,6 +20,7 @@ from fastnn_kernels.plan.stages import Form, Objective
 
 from ..data.sparse import SparseTable
 from .protocol import Dataset, Pass
+from .work import serve_on_cores
 
 TASK_FLOPS = 5e7  # a task of inference: long enough to pay for a thread, short enough to balance
 KEPT_TRAINING_WORKSPACES = 4
@@ -27,6 +28,8 @@ KEPT_TRAINING_WORKSPACES = 4
 
 class Engine:
     """Keeps a network's workspaces from call to call."""
+
+    serve_together = staticmethod(serve_on_cores)
 
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None:
         self.layout, self.parameters = layout, parameters

@@ -1,7 +1,7 @@
 """What a backend is given, and what it must do. Everything that reaches one has been checked."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -82,3 +82,7 @@ class Backend(Protocol):
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None: ...
 
     def open(self, data: Dataset) -> Session: ...
+
+    @staticmethod
+    def serve_together(works: Sequence[Any], threads: int | None) -> None:
+        """Runs many fits to their ends, starting them in order. Each is a `work.Work` on this device."""

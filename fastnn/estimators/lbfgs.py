@@ -22,7 +22,7 @@ def fit_lbfgs(estimator: Any, perceptron: Perceptron, problem: Problem) -> None:
     course = Course(Descent(network, perceptron.seed), estimator.device, problem.data)
     # The loss must be the one whose slope is given, so several targets are summed.
     objective = problem.objective._replace(reported=1.0)
-    plan = course.plan(Settings(objective, Rule("keep", ridge=problem.ridge), 0.0, None, False, threads))
+    plan = course.plan(Settings(objective, Rule("keep", ridge=problem.ridge), 0.0, None, False))
     # Where each weight, bias, gain and shift lies among the padded parameters.
     places = network.arrays(np.arange(network.layout.size))
     learned = np.concatenate([array.ravel() for arrays in places for array in arrays[:2]])

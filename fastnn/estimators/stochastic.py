@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from ..backends.work import serve
 from ..descent import Course, Descent, DivergenceError, Settings
 from ..fitting import run_epochs
 from ..history import Epoch
@@ -46,7 +47,7 @@ class StochasticFit:
             SGD(0, e.momentum, e.nesterovs_momentum) if e.solver == "sgd" else Adam(0, e.beta_1, e.beta_2, e.epsilon)
         )
         rule = optimizer.rule()._replace(ridge=problem.ridge)
-        self._settings = Settings(problem.objective, rule, 0.0, self._batch_rows(), False, e.threads)
+        self._settings = Settings(problem.objective, rule, 0.0, self._batch_rows(), False)
 
     def run(self, *, incremental: bool) -> None:
         estimator, perceptron = self._estimator, self._perceptron
@@ -55,9 +56,8 @@ class StochasticFit:
         self._begin_records(afresh=self._standing.converged and not incremental)
         course = Course(perceptron.descent, estimator.device, self._problem.data)
         try:
-            run_epochs(
-                course, self._next_settings, epochs=1 if incremental else estimator.max_iter, callbacks=[self._judge]
-            )
+            epochs = 1 if incremental else estimator.max_iter
+            serve(run_epochs(course, self._next_settings, epochs=epochs, callbacks=[self._judge]), estimator.threads)
         except DivergenceError as error:
             if not estimator.early_stopping:
                 raise diverged(error.finding) from None

@@ -1,6 +1,6 @@
 """Forward, backward and update, on a whole batch at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objec
 
 from ...data.sparse import SparseTable
 from ..protocol import Dataset, Pass, Scaling
+from ..work import Work, serve
 from . import randomness
 from .functions import ACTIVATIONS, LOSSES, Array, descent
 
@@ -65,6 +66,11 @@ def _normalize(stage: Normalization, arrays: list[Array], x: Array, training: bo
 
 
 class Engine:
+    @staticmethod
+    def serve_together(works: Sequence[Work[None]], threads: int | None) -> None:
+        for work in works:
+            serve(work, threads)
+
     def __init__(self, layout: Layout, parameters: Array) -> None:
         self._layout, self._arrays = layout, layout.views(parameters)
 

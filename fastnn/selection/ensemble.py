@@ -1,0 +1,75 @@
+"""Ensemble."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..arguments import count
+from ..model import Sequential
+from ..trainer import Trainer
+from .folds import Fold
+from .search import require_convergence
+from .study import Job, Options, Study, restarted
+
+DEFAULT_MEMBERS = 5
+
+
+class Ensemble:
+    """The average of several networks like the trainer's.
+
+    Either `members` networks train on all rows, or one trains on each of `folds`, which is as for
+    `cross_validate`. Member i has the trainer's seed plus i. `models` has them once they are fitted.
+    """
+
+    def __init__(self, trainer: Trainer, members: int | None = None, *, folds: Any = None) -> None:
+        if members is not None and folds is not None:
+            raise ValueError("give members or folds, not both: each fold has one member")
+        self._template, self._folds = restarted(trainer), folds
+        self._members = DEFAULT_MEMBERS if members is None else count("members", members)
+        self.models: list[Sequential] = []
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        epochs: int,
+        groups: ArrayLike | None = None,
+        validation: float | None = None,
+        patience: int | None = None,
+        sample_weight: ArrayLike | None = None,
+        class_weight: Mapping[int, float] | str | None = None,
+        threads: int | None = None,
+        progress: bool | None = None,
+    ) -> Self:
+        """Trains every member from its seed. The arguments are `cross_validate`'s."""
+        if groups is not None and self._folds is None:
+            raise ValueError("groups is only for an ensemble over folds")
+        study = Study(X, y, Options(epochs, validation, patience, sample_weight, class_weight, threads, progress))
+        template, seed = self._template, self._template.model.seed
+        folds = [Fold()] * self._members if self._folds is None else study.folds(self._folds, groups, template)
+        outcomes = study.run(
+            [Job(restarted(template, seed + i), fold, keep_trainer=True) for i, fold in enumerate(folds)]
+        )
+        require_convergence(outcomes, "member")
+        self.models = [outcome.trainer.model for outcome in outcomes if outcome.trainer]
+        return self
+
+    def predict(
+        self, X: ArrayLike, *, return_std: bool = False, device: str = "cpu", threads: int | None = None
+    ) -> Any:
+        """The members' mean (rows, units) output; with `return_std`, also their standard deviation."""
+        if not self.models:
+            raise ValueError("the ensemble is not fitted yet")
+        first = self.models[0].predict(X, device=device, threads=threads)
+        # Measured from the first member, so that the spread loses no digits to the mean.
+        total, squares = np.zeros_like(first), np.zeros_like(first)
+        for model in self.models[1:]:
+            gap = model.predict(X, device=device, threads=threads) - first
+            total += gap
+            squares += gap * gap
+        shift = total / len(self.models)
+        mean = first + shift
+        return (mean, np.sqrt(np.maximum(squares / len(self.models) - shift * shift, 0))) if return_std else mean
