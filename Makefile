@@ -1,13 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test test-cuda gpu-check lint bench peers
 
 demo: .venv/.dev
 	$(BIN)/python examples/digits.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 -p no:benchmark
+	$(MAKE) test-cuda
+
+# Needs no GPU: the kernels are simulated, and compiled without being run.
+test-cuda: .venv/.dev
+ifeq ($(shell uname -s),Linux)
+	NUMBA_ENABLE_CUDASIM=1 $(BIN)/pytest -n 2 -p no:benchmark --cuda tests/test_conformance.py tests/gpu/test_backend.py
+	$(BIN)/pytest -n 2 -p no:benchmark tests/gpu/test_compiled.py tests/gpu/test_guards.py
+else
+	@echo "Leaving out the CUDA checks: the dev extra installs numba-cuda only on Linux."
+endif
+
+# For a machine with a GPU and perhaps no network, so it uses $(PYTHON) as it is.
+gpu-check:
+	$(PYTHON) bench/gpu_check.py $(WHEELS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -15,27 +15,56 @@ def scikit_learn(workload):
     return lambda: model.partial_fit(X, y, classes=np.arange(workload.sizes[-1])).loss_
 
 
-def pytorch(workload):
+def _pytorch_training(workload, device, **adam):
+    """A function that makes one step on some rows, and returns their loss."""
     import torch
 
     torch.manual_seed(0)
-    X, y = map(torch.from_numpy, workload.data())
+    X, y = (torch.from_numpy(array).to(device) for array in workload.data())
     layers = [layer for sizes in pairwise(workload.sizes) for layer in (torch.nn.Linear(*sizes), torch.nn.ReLU(True))]
-    model = torch.nn.Sequential(*layers[:-1])
     for layer in layers[::2]:
         torch.nn.init.xavier_uniform_(layer.weight)
         torch.nn.init.zeros_(layer.bias)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+    model = torch.nn.Sequential(*layers[:-1]).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, **adam)
 
-    def epoch():
-        total = 0.0
-        for rows in torch.randperm(len(X)).split(workload.batch):
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(X.index_select(0, rows)), y[rows])
-            loss.backward()
-            optimizer.step()
-            total += loss.item() * len(rows)
-        return total / len(X)
+    def step(rows):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(X.index_select(0, rows)), y.index_select(0, rows))
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def pytorch(workload, device="cpu"):
+    import torch
+
+    step = _pytorch_training(workload, device)
+    return lambda: (
+        torch.stack([step(rows) for rows in torch.randperm(workload.rows, device=device).split(workload.batch)])
+        .mean()
+        .item()
+    )
+
+
+def pytorch_graphs(workload):
+    """The whole epoch is one CUDA graph."""
+    import torch
+
+    step, order = _pytorch_training(workload, "cuda", capturable=True), torch.randperm(workload.rows, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step(order[: workload.batch])  # so that the optimizer's state exists
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = torch.stack([step(rows) for rows in order.split(workload.batch)]).mean()
+
+    def epoch(step=step):  # the graph reads tensors that `step` keeps alive
+        torch.randperm(workload.rows, out=order)
+        graph.replay()
+        return loss.item()
 
     return epoch
 

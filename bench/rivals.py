@@ -39,14 +39,14 @@ class Local:
 class Peer:
     """`make(*arguments)` in a process of its own, since JAX fixes its thread count when it starts."""
 
-    def __init__(self, name, cores, make, *arguments):
-        self.name, self._cores, self._recipe = name, cores, (make, *arguments)
+    def __init__(self, name, cores, make, *arguments, platform="cpu"):
+        self.name, self._place, self._recipe = name, (cores, platform), (make, *arguments)
 
     def answer(self):
-        return _process(self._cores).submit(_answer, *self._recipe).result()
+        return _process(*self._place).submit(_answer, *self._recipe).result()
 
     def seconds(self):
-        return _process(self._cores).submit(_seconds, *self._recipe).result()
+        return _process(*self._place).submit(_seconds, *self._recipe).result()
 
 
 def at_each_thread_count(name, make, *arguments):
@@ -54,14 +54,15 @@ def at_each_thread_count(name, make, *arguments):
 
 
 @functools.cache
-def _process(cores):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _confine, (cores,))
+def _process(cores, platform):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _confine, (cores, platform))
 
 
-def _confine(cores):
+def _confine(cores, platform):
     import threadpoolctl
 
-    os.environ |= {"OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": str(cores), "JAX_PLATFORMS": "cpu"}
+    os.environ |= {"OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": str(cores)}
+    os.environ |= {"JAX_PLATFORMS": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     threadpoolctl.threadpool_limits(cores)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])

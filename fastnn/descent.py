@@ -63,20 +63,10 @@ class Descent:
         if formula != self.formula:
             self._reset(formula)
 
-    def save(self) -> None:
-        self._saved[0], self._saved[1:] = self.network.parameters, self.moments
-
-    def undo(self) -> None:
-        self.network.parameters[...], self.moments[...] = self._saved[0], self._saved[1:]
-
-    def is_finite(self) -> bool:
-        return all_finite(self.network.parameters) and all_finite(self.moments)
-
     def _reset(self, formula: str) -> None:
         layout, count = self.network.layout, moment_count(RULES[formula])
         self.formula, self.steps = formula, 0
         self.moments = aligned_zeros((count, layout.size), layout.dtype)
-        self._saved = np.empty((1 + count, layout.size), layout.dtype)
 
 
 class Course:
@@ -84,8 +74,9 @@ class Course:
 
     def __init__(self, descent: Descent, device: str, data: Dataset, held_out: Dataset | None = None) -> None:
         self.descent, self.validates = descent, held_out is not None
-        backend, self._rows = descent.network.backend(device), data.rows
-        self.training, self._validation = backend.open(data), held_out and backend.open(held_out)
+        self.backend, self._rows = descent.network.backend(device), data.rows
+        self.training = self.backend.open(data)
+        self._validation = held_out and self.backend.open(held_out, self.training)
         self._first_loss = math.inf
 
     def advance(
@@ -94,19 +85,19 @@ class Course:
         """One pass over the data: its loss, and then that of the held-out rows. `moment` names it in an error."""
         descent, earlier, val_loss = self.descent, dict(vars(self.descent)), None
         plan = self.plan(settings)
-        descent.save()
+        self.backend.save(plan.moments)
         try:
-            loss = yield Training(self.training, plan, report)
+            loss, finite = yield Training(self.training, plan, report)
             if not abs(loss) < HOPELESS_GROWTH * self._first_loss:
                 raise _diverged(moment, f"the loss reached {loss:.3g}")
-            if not descent.is_finite():
+            if not finite:
                 raise _diverged(moment, "an update overflowed")
             if self._validation:
                 val_loss = yield from self.loss(self._validation, settings)
                 if not math.isfinite(val_loss):
                     raise _diverged(moment, f"the validation loss reached {val_loss}, unless a validation row is huge")
         except BaseException:
-            descent.undo()
+            self.backend.undo()
             vars(descent).update(earlier)  # a change of rule is undone too
             raise
         descent.steps += plan.batches
@@ -116,7 +107,7 @@ class Course:
 
     def loss(self, session: Session, settings: Settings) -> Work[float]:
         _, loss = yield Inference(session, None, settings.objective)
-        return loss + self.descent.network.penalty()
+        return loss + self.descent.network.penalty(self.backend)
 
     def plan(self, settings: Settings) -> Pass:
         descent, rows, rule = self.descent, self._rows, settings.rule

@@ -25,10 +25,14 @@ def run_epochs(
     epochs: int,
     patience: int | None = None,
     callbacks: Sequence[Callback] = (),
+    judge: Callback = lambda epoch: None,
     show: Callable[..., None] = lambda epochs_done, **losses: None,
     trainer: Any = None,
 ) -> Work[History]:
-    """`next_settings` is asked before each epoch, so that a callback can change them."""
+    """`next_settings` is asked before each epoch, so that a callback can change them.
+
+    `judge` is a callback that leaves the host's weights alone, and so need not wait for them.
+    """
     history = History(loss=[], val_loss=[]) if course.validates else History(loss=[])
     losses, parameters, best = history["loss"], course.descent.network.parameters, None
     try:
@@ -48,14 +52,17 @@ def run_epochs(
                 # The epoch's own loss would not do: it was taken before the updates that made these weights.
                 watched = (yield from course.loss(course.training, settings)) if val_loss is None else val_loss
                 if best is None or watched < best.loss:
-                    best = _Best(watched, number, parameters.copy())
+                    best = _Best(watched, number, course.backend.current().copy())
                 elif number - best.epoch >= patience:
                     epoch.stop()
+            judge(epoch)
             for callback in callbacks:
+                course.backend.release()
                 callback(epoch)
             if epoch.stopped:
                 break
     finally:
+        course.backend.release()
         if best is not None:
             history.best_epoch, parameters[...] = best.epoch, best.parameters
     return history

@@ -25,12 +25,14 @@ def evaluate(
     is_classifier = classifies(kind, last_activation)
     loss, correct, squared_errors, log_factorials = 0.0, 0.0, np.zeros(network.outputs), 0.0
 
+    session = None
     block_rows = max(1, BLOCK_OUTPUTS // network.outputs)
     for start in range(0, data.rows, block_rows):
         rows = np.arange(start, min(start + block_rows, data.rows))
         rows = rows if data.subset is None else data.subset[rows]
         depth = len(network.layout.stages)
-        outputs, block_loss = backend.open(data._replace(subset=rows)).infer(depth, objective, threads)
+        session = backend.open(data._replace(subset=rows), session)
+        outputs, block_loss = session.infer(depth, objective, threads)
         targets = data.targets[rows]
         loss += block_loss * len(rows) / data.rows
         if kind == "cross_entropy":
@@ -48,7 +50,7 @@ def evaluate(
 
     if not np.isfinite(loss):
         raise ValueError(f"the loss is {loss}: these rows overflow {network.layout.dtype} inside the network")
-    figures = {"loss": loss + network.penalty()}
+    figures = {"loss": loss + network.penalty(backend)}
     if is_classifier:
         figures["accuracy"] = correct / data.rows
     else:

@@ -11,7 +11,7 @@ from fastnn_kernels.plan.layout import NormRow
 
 from .arguments import count, optional_count
 from .backends.protocol import Dataset
-from .data.sparse import SparseTable, is_sparse, sparse_table
+from .data.sparse import is_sparse, sparse_table
 from .data.tables import cell, check_names, column_names, feature_table, real_array
 from .layers import Activation, BatchNorm, Dense, Dropout, Layer
 from .network import Network
@@ -170,10 +170,10 @@ class Sequential:
 
     # What follows is for the rest of the package.
 
-    def _features(self, X: Any, name: str, network: Network | None = None) -> tuple[np.ndarray | SparseTable, Network]:
+    def _features(self, X: Any, name: str, network: Network | None = None) -> tuple[Any, Network]:
         """`X` checked, and a network for it. A new network joins the model only by `_adopt`."""
         scaled = bool(self._layers) and isinstance(self._layers[0], Scaler)
-        features: np.ndarray | SparseTable
+        features: Any
         if not is_sparse(X):
             features = feature_table(X, name, None if scaled else self._dtype)
         elif self._layers and not isinstance(self._layers[0], Dense):

@@ -77,11 +77,11 @@ class Network:
         for view, array in zip((array for arrays in self.arrays(buffer) for array in arrays), exported, strict=False):
             view[...] = array
 
-    def penalty(self) -> float:
+    def penalty(self, backend: Backend) -> float:
         total = 0.0
         for stage, segments in zip(self.layout.stages, self.layout.segments, strict=True):
             if isinstance(stage, Affine) and (stage.l1 or stage.l2):
-                weights = segments[0].view(self.parameters).astype(np.float64)
+                weights = segments[0].view(backend.current()).astype(np.float64)
                 with np.errstate(over="ignore", invalid="ignore"):
                     total += stage.l1 * np.abs(weights).sum() + stage.l2 * np.square(weights).sum()
         return float(total)

@@ -89,7 +89,7 @@ def missing_statistics(
     return {
         index: scaler.fitted(summarize(table, data.subset))
         for index, scaler in network.scalers.items()
-        if index not in network.statistics and isinstance(table := tables[index], np.ndarray)
+        if index not in network.statistics and (table := tables[index]) is not None
     }
 
 

@@ -26,7 +26,7 @@ from .scalers import TargetScale
 class Trainer:
     """Trains `model` in place.
 
-    `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", or
+    `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", "cuda", or
     "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
     These attributes may be changed between calls; and but for `loss`, `device` and `threads`, by a callback.
 
@@ -118,7 +118,11 @@ class Trainer:
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
         preparation.check_trainable(network, data.rows)
         data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
-        return serve(Course(self._begin(network, X), self.device, data).advance(settings, "this step"), self.threads)[0]
+        course = Course(self._begin(network, X), self.device, data)
+        try:
+            return serve(course.advance(settings, "this step"), self.threads)[0]
+        finally:
+            course.backend.release()
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one."""

@@ -12,6 +12,7 @@ from fastnn import SGD, Activation, Adam, BatchNorm, Dense, Dropout, RMSprop
 from fastnn.activations import NAMES
 from fastnn.losses import TRAITS
 
+SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 ACTIVATIONS = [*NAMES, fastnn.LeakyReLU(0.3), fastnn.LeakyReLU(-0.5), fastnn.RandomizedReLU(0.1, 0.4)]
 LOSSES = [*TRAITS, fastnn.Quantile(0.8)]
 OPTIMIZERS = [

@@ -1,28 +1,36 @@
 """Every component follows the reference for ten steps, on shapes that fill no vector or tile."""
 
+import os
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fastnn
-from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, examples, last_layer
+from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, SIMULATED, examples, last_layer
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
 from fastnn_kernels.plan import batching
 
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
+DEVICE = os.environ.get("FASTNN_TESTED_DEVICE", "cpu")  # conftest.py sets it
+SIMULATED_WORK = 120_000
 GENTLE = SGD(0.02, momentum=0.5)
 
 
 def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GENTLE, epochs=2, **fit):
+    if SIMULATED and len(X) * fastnn.Sequential(layers)._built(X.shape[1]).layout.size > SIMULATED_WORK:
+        pytest.skip("too large for the simulator")
     results = []
-    for device in ("cpu", "numpy"):
+    for device in (DEVICE, "numpy"):
         model = fastnn.Sequential(layers, seed=1, dtype=dtype)
         trainer = fastnn.Trainer(model, loss, optimizer, batch_size=batch_size, device=device)
         history = trainer.fit(X, y, epochs=epochs, **fit)
         results.append([*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"]])
-        results[-1] += [model.predict(X, layer=layer, device=device) for layer in range(len(layers))]
+        results[-1] += [
+            model.predict(X, layer=layer, device=device) for layer in range(len(layers))[-1 if SIMULATED else 0 :]
+        ]
     for ours, reference in zip(*results, strict=True):
         np.testing.assert_allclose(ours, reference, rtol=0, atol=TOLERANCES[dtype] * max(1, np.abs(reference).max()))
 
@@ -90,7 +98,16 @@ def test_layers_larger_than_a_cache_block(rows, batch_size):
 @pytest.mark.parametrize("body", ["batch norm", "dropout"])
 def test_a_batch_of_many_small_chunks(body, monkeypatch):
     monkeypatch.setattr(batching, "MAX_CHUNK_ROWS", 7)
+    for limit in ("BLOCK_CHUNK_ROWS", "PHASE_CHUNK_ROWS") * (DEVICE == "cuda"):
+        monkeypatch.setattr(f"fastnn_kernels.cuda.program.{limit}", 7)
     assert_follows_reference([*BODIES[body], Dense(2)], "mse", *examples(65, 6, 2), "float64", 32)
+
+
+@pytest.mark.parametrize(("inputs", "units", "rows"), [(1, 1, 1), (2, 18, 3), (17, 2, 6)])
+def test_the_smallest_shapes(inputs, units, rows):
+    assert_follows_reference(
+        [Dense(units, "tanh"), Dense(1)], "mse", *examples(rows, inputs, 1), "float64", None, epochs=10
+    )
 
 
 widths = st.integers(2, 70)
@@ -100,6 +117,8 @@ hidden_layers = st.one_of(
 )
 
 
+@pytest.mark.skipif(SIMULATED, reason="too large for the simulator")
+@settings(suppress_health_check=list(HealthCheck))
 @given(
     st.lists(hidden_layers, max_size=4),
     widths,

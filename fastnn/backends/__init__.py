@@ -6,7 +6,7 @@ import importlib
 from ..arguments import choice
 from .protocol import Backend
 
-_MODULES = {"cpu": "cpu", "numpy": "reference"}
+_MODULES = {"cpu": "cpu", "cuda": "cuda", "numpy": "reference"}
 
 
 def backend_class(device: str) -> type[Backend]:

@@ -9,34 +9,36 @@ from typing import Any
 import numpy as np
 
 from fastnn_kernels.cpu import threads as teams
-from fastnn_kernels.cpu.job import Optimizer, SparseRows
+from fastnn_kernels.cpu.job import SparseRows
 from fastnn_kernels.cpu.shuffle import Shuffler
 from fastnn_kernels.cpu.workspace import HostMemory, Workspace, address, table
 from fastnn_kernels.formulas.updates import RULES
 from fastnn_kernels.plan import batching, programs
 from fastnn_kernels.plan.layout import Layout
-from fastnn_kernels.plan.ops import padded
+from fastnn_kernels.plan.ops import optimizer_record
 from fastnn_kernels.plan.stages import Form, Objective
 
 from ..data.sparse import SparseTable
-from .protocol import Dataset, Pass
+from .host import HostEngine, require_host
+from .protocol import Dataset, Pass, Trained
 from .work import serve_on_cores
 
 TASK_FLOPS = 5e7  # a task of inference: long enough to pay for a thread, short enough to balance
 KEPT_TRAINING_WORKSPACES = 4
 
 
-class Engine:
+class Engine(HostEngine):
     """Keeps a network's workspaces from call to call."""
 
     serve_together = staticmethod(serve_on_cores)
 
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None:
-        self.layout, self.parameters = layout, parameters
+        super().__init__(layout, parameters)
         self._training: dict[Hashable, Workspace] = {}
         self._idle: dict[Hashable, list[Workspace]] = defaultdict(list)
 
-    def open(self, data: Dataset) -> "Session":
+    def open(self, data: Dataset, beside: Any = None) -> "Session":
+        require_host(data)
         return Session(self, data)
 
     def training_workspace(self, form: Form, objective: Objective, batch_rows: int) -> Workspace:
@@ -65,7 +67,7 @@ class Session:
         self._tables: dict[str, Any] = {"row_weights": address(data.weights), "order": address(data.subset)}
         if isinstance(data.features, SparseTable):
             self._tables["sparse"] = SparseRows(*map(address, data.features[:3]))
-        else:
+        elif isinstance(data.features, np.ndarray):
             self._tables["features"] = table(data.features, *data.feature_scaling or ())
         if self._form.labels:
             self._tables["labels"] = address(data.targets)
@@ -73,7 +75,7 @@ class Session:
             self._tables["targets"] = table(data.targets, *data.target_scaling or ())
         self._prepared_for: Hashable = None
 
-    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
         # Between the epochs of a fit, usually only the step, the rates and the order change.
         shape = (plan.objective, plan.rule, id(plan.moments), plan.batch_rows, len(plan.rates), plan.order is None)
         if shape != self._prepared_for:
@@ -85,7 +87,7 @@ class Session:
             self._shuffler.order[:] = plan.order
         self._rates[:], self._job["first_step"] = plan.rates, plan.first_step
         total = self._workspace.run_shared(self._job, self._ticks, lambda: threads or self._cores, report, holding=self)
-        return total / self._data.rows
+        return self._engine.outcome(total / self._data.rows, plan)
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
         engine, rows, key = self._engine, self._data.rows, (self._form, depth, objective)
@@ -117,34 +119,23 @@ class Session:
 
     def _prepare(self, plan: Pass) -> None:
         rows, tables = self._data.rows, self._tables
-        largest = max(plan.batch_rows, rows - (plan.batches - 1) * plan.batch_rows)
-        self._workspace = workspace = self._engine.training_workspace(self._form, plan.objective, largest)
+        self._workspace = workspace = self._engine.training_workspace(
+            self._form, plan.objective, plan.largest_batch(rows)
+        )
         self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
         if plan.order is not None:
             tables = tables | {"order": address(self._shuffler.order)}
         chunks = workspace.program.batching.chunks
         self._ticks = plan.batches * workspace.program.sweeps * chunks
+        to_moments = address(plan.moments) // plan.moments.itemsize - workspace.memory.parameters
         self._job = workspace.job(
             rows,
             plan.batches,
             plan.batch_rows,
             chunks,
             **tables,
-            optimizer=_optimizer(plan, workspace.memory),
+            optimizer=optimizer_record(plan.rule, to_moments, plan.moments.shape[1]),
             rates=address(self._rates),
             rate_step=len(plan.rates) > 1,
             noise_key=plan.noise_key,
         )
-
-
-def _optimizer(plan: Pass, memory: HostMemory) -> Optimizer:
-    first_moment = address(plan.moments) // memory.dtype.itemsize - memory.parameters
-    log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in plan.rule.betas)
-    return Optimizer(
-        list(RULES).index(plan.rule.formula),
-        (first_moment, first_moment + plan.moments.shape[1]),
-        padded(plan.rule.settings, 3),
-        (log_beta1, log_beta2),
-        plan.rule.weight_decay,
-        plan.rule.ridge,
-    )

@@ -8,6 +8,7 @@ import numpy as np
 from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.stages import Form, Objective, Rule
 
+from ..data.device import DeviceFeatures
 from ..data.sparse import SparseTable
 
 
@@ -27,7 +28,7 @@ class Scaling(NamedTuple):
 class Dataset(NamedTuple):
     """The user's own arrays, and which of their rows to use."""
 
-    features: np.ndarray | SparseTable  # (rows, inputs), of any real dtype and strides
+    features: np.ndarray | SparseTable | DeviceFeatures  # (rows, inputs), of any real dtype and strides
     targets: np.ndarray | None = None  # (rows, outputs) likewise, or (rows,) int32 labels
     weights: np.ndarray | None = None  # (rows,), of the network's dtype
     subset: np.ndarray | None = None  # int64 row numbers; None for all
@@ -62,12 +63,20 @@ class Pass(NamedTuple):
     # A key from which to shuffle the dataset's rows; or their row numbers in order; or None to take them as they are.
     order: int | np.ndarray | None
 
+    def largest_batch(self, rows: int) -> int:
+        return max(self.batch_rows, rows - (self.batches - 1) * self.batch_rows)
+
+
+class Trained(NamedTuple):
+    loss: float  # the mean over the rows, penalty included
+    finite: bool  # whether every parameter and moment still is
+
 
 class Session(Protocol):
     """A dataset on a device, for as long as one call of the user's lasts."""
 
-    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
-        """Returns the mean of the rows' losses, penalty included. Reports the fraction done as it goes."""
+    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
+        """Reports the fraction done as it goes."""
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
         """The outputs of the first `depth` stages, and the mean loss.
@@ -77,11 +86,23 @@ class Session(Protocol):
 
 
 class Backend(Protocol):
-    """Works on a network's parameters in place. Many threads may infer at once, each in its own session."""
+    """Trains a network's parameters, perhaps in a copy until `release`. Many threads may infer at once, each in its own session."""
 
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None: ...
 
-    def open(self, data: Dataset) -> Session: ...
+    def open(self, data: Dataset, beside: Any = None) -> Session:
+        """The new session may share the arrays that it has in common with the one `beside` it."""
+
+    def save(self, moments: np.ndarray) -> None:
+        """Called before a pass, so that `undo` can take it back."""
+
+    def undo(self) -> None: ...
+
+    def current(self) -> np.ndarray:
+        """The parameters as they are now, to be read and not kept."""
+
+    def release(self) -> None:
+        """Brings the host's parameters and moments up to date, after which the host may change them."""
 
     @staticmethod
     def serve_together(works: Sequence[Any], threads: int | None) -> None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .device import DeviceFeatures
 from .tables import BLOCK_BYTES
 
 
@@ -19,7 +20,9 @@ class ColumnSummary(NamedTuple):
         return self.maximum / 2 - self.minimum / 2 > 4 * np.finfo(np.float64).eps * np.abs(self.maximum)
 
 
-def summarize(table: np.ndarray, subset: np.ndarray | None = None) -> ColumnSummary:
+def summarize(table: np.ndarray | DeviceFeatures, subset: np.ndarray | None = None) -> ColumnSummary:
+    if isinstance(table, DeviceFeatures):
+        return ColumnSummary(*table.table.surveyed(subset))
     rows, columns = len(table if subset is None else subset), table.shape[1]
     block_rows = max(16, BLOCK_BYTES // (8 * columns))
     # Measured from the first row, so that a large offset costs no digits and a constant column is exact.

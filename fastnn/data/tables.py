@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .device import DeviceFeatures, is_on_device, to_host
+
 BLOCK_BYTES = 256 << 10  # of a large array, taken at a time so that temporaries stay in the cache
 SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
 
@@ -29,7 +31,9 @@ def _all_within(array: np.ndarray, limit: float) -> bool:
     return all(-limit <= block.min() <= block.max() <= limit for block in row_blocks(array))
 
 
-def feature_table(values: Any, name: str, dtype: np.dtype | None) -> np.ndarray:
+def feature_table(values: Any, name: str, dtype: np.dtype | None) -> Any:
+    if isinstance(values, DeviceFeatures) or is_on_device(values):
+        return DeviceFeatures(getattr(values, "original", values), name, dtype)
     array = real_array(values, name, dtype)
     if array.ndim and not len(array):
         raise ValueError(f"{name} has no rows")
@@ -99,6 +103,7 @@ def _some(items: list[str], most: int = 6) -> str:
 
 def _numeric(values: Any, name: str) -> np.ndarray:
     if type(values) is not np.ndarray:
+        values = to_host(values) if is_on_device(values) else values  # targets and weights are checked here
         if hasattr(values, "tocsr"):
             raise TypeError(f"{name} cannot be sparse; pass {name}.toarray()")
         if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):

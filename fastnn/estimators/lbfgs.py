@@ -32,7 +32,10 @@ def fit_lbfgs(estimator: Any, perceptron: Perceptron, problem: Problem) -> None:
             network.parameters[learned] = point
         for arrays in perceptron.norms:
             arrays[NormRow.MASS][...] = 0  # so that the statistics are this point's alone
-        loss = course.training.train(plan, threads, lambda fraction: None)
+        try:
+            loss, _ = course.training.train(plan, threads, lambda fraction: None)
+        finally:
+            course.backend.release()
         return loss + problem.constant, plan.moments[0].take(learned).astype(np.float64)
 
     before, options = (

@@ -57,7 +57,7 @@ class StochasticFit:
         course = Course(perceptron.descent, estimator.device, self._problem.data)
         try:
             epochs = 1 if incremental else estimator.max_iter
-            serve(run_epochs(course, self._next_settings, epochs=epochs, callbacks=[self._judge]), estimator.threads)
+            serve(run_epochs(course, self._next_settings, epochs=epochs, judge=self._judge), estimator.threads)
         except DivergenceError as error:
             if not estimator.early_stopping:
                 raise diverged(error.finding) from None
@@ -156,7 +156,7 @@ class StochasticFit:
         )
         if gain > 0:
             estimator.best_validation_score_, standing.best_validation_loss = score, loss
-            self._best[...] = network.parameters
+            self._best[...] = network.backend(estimator.device).current()
         return gain
 
     def _say(self, line: str) -> None:

@@ -15,6 +15,7 @@ from ..backends import backend_class
 from ..backends.protocol import Dataset
 from ..backends.work import Inference, Work
 from ..data.columns import ColumnSummary, summarize
+from ..data.device import DeviceFeatures
 from ..data.sparse import is_sparse
 from ..data.tables import all_finite, column_names, feature_table, for_many_passes
 from ..descent import Course, DivergenceError
@@ -89,7 +90,14 @@ class Study:
         assert data.targets is not None
         labels = preparation.labels_of(data, template.model, template.loss)
         y = data.targets if labels is None else labels
-        return make_folds(folds, self._X, y, labels is not None, groups, template.model.seed)
+        return make_folds(
+            folds,
+            np.empty((len(y), 0)) if isinstance(self._X, DeviceFeatures) else self._X,
+            y,
+            labels is not None,
+            groups,
+            template.model.seed,
+        )
 
     def run(self, jobs: Sequence[Job], *, shown: bool = True) -> list[Outcome]:
         """Longest first, so that no core is left with a long one at the end."""
@@ -175,7 +183,7 @@ class Study:
             return outcome
 
         scored = network.scaled(whole._replace(subset=job.fold.scored))
-        outputs, _ = yield Inference(network.backend(trainer.device).open(scored), len(network.layout.stages), None)
+        outputs, _ = yield Inference(course.backend.open(scored, course.training), len(network.layout.stages), None)
         if not all_finite(outputs):
             return Outcome(divergence="the predictions for the scored rows overflow")
         outputs = scored.target_scaling.undo(outputs) if scored.target_scaling else outputs

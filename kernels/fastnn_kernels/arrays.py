@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .cpu.job import Optimizer
 from .cpu.workspace import HostMemory, Workspace, address
 from .formulas import Formula, operand_names, setting_names
 from .formulas.activations import ACTIVATIONS
@@ -42,7 +41,7 @@ class _Call:
         return self.copy(matrix)[0]
 
     def run(self, rows: int, *ops: Op, **fields: Any) -> float:
-        workspace = Workspace(self.memory, assemble([list(ops)], [], Batching(1, 1, rows), self.memory.dtype))
+        workspace = Workspace(self.memory, assemble([list(ops)], [], Batching(1, 1, rows)))
         return workspace.run_alone(workspace.job(rows, 1, rows, 1, **fields), 0, 1) / rows
 
 
@@ -106,7 +105,7 @@ def sgd_update(weights: np.ndarray, gradient: ArrayLike, learning_rate: float) -
     gradient = gradient.copy() if np.may_share_memory(gradient, weights) else gradient
     row = weights.reshape(1, -1)
     op = Op(Kind.UPDATE, weights.size, 1, weights=call.read(row), deltas=call.read(gradient.reshape(1, -1)))
-    call.run(1, op, rates=address(rates), optimizer=Optimizer(log_betas=(-np.inf, -np.inf)))
+    call.run(1, op, rates=address(rates))
     updated = call.memory.buffers[op.weights.start][0, : weights.size].reshape(weights.shape)
     if not np.may_share_memory(updated, weights):
         weights[...] = updated

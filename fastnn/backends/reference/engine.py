@@ -11,7 +11,8 @@ from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage
 
 from ...data.sparse import SparseTable
-from ..protocol import Dataset, Pass, Scaling
+from ..host import HostEngine, require_host
+from ..protocol import Dataset, Pass, Scaling, Trained
 from ..work import Work, serve
 from . import randomness
 from .functions import ACTIVATIONS, LOSSES, Array, descent
@@ -65,28 +66,27 @@ def _normalize(stage: Normalization, arrays: list[Array], x: Array, training: bo
     return gain * standard + shift, backward
 
 
-class Engine:
+class Engine(HostEngine):
     @staticmethod
     def serve_together(works: Sequence[Work[None]], threads: int | None) -> None:
         for work in works:
             serve(work, threads)
 
-    def __init__(self, layout: Layout, parameters: Array) -> None:
-        self._layout, self._arrays = layout, layout.views(parameters)
-
-    def open(self, data: Dataset) -> "Session":
-        return Session(self._layout, self._arrays, data)
+    def open(self, data: Dataset, beside: Any = None) -> "Session":
+        require_host(data)
+        return Session(self, data)
 
 
 class Session:
-    def __init__(self, layout: Layout, arrays: list[list[Array]], data: Dataset) -> None:
-        self._layout, self._arrays, self._data = layout, arrays, data
+    def __init__(self, engine: Engine, data: Dataset) -> None:
+        self._engine, self._layout, self._data = engine, engine.layout, data
+        self._arrays = engine.layout.views(engine.parameters)
         self._features: Any = data.features
         if isinstance(data.features, SparseTable):
             self._features = csr_array(data.features[:3], data.features.shape)
         self._rows = np.arange(data.rows) if data.subset is None else data.subset
 
-    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> float:
+    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
         order = self._rows
         if plan.order is not None:
             order = order[randomness.permutation(len(order), plan.order)] if isinstance(plan.order, int) else plan.order
@@ -107,7 +107,7 @@ class Session:
                         array -= descent(plan.rule, stage_rate, step + 1, gradient, [m[index][part] for m in moments])
             total += loss * len(rows)
             report((batch + 1) / plan.batches)
-        return total / len(order)
+        return self._engine.outcome(total / len(order), plan)
 
     def loss_and_gradients(
         self, rows: Array, objective: Objective, draw: Draw, ridge: float = 0

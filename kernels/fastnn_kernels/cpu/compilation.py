@@ -14,7 +14,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
-from . import tuning
+from ..digest import source_digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,14 +50,6 @@ class _FragmentCompiler(Compiler):
         super().__init__(typing_context, target_context, _Fragment(target_context.codegen(), "fragment"), *rest)
 
 
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256(repr(tuning.TUNING).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
 class _Cache(FunctionCache):
     """Numba's cache, made safe.
 
@@ -66,7 +58,7 @@ class _Cache(FunctionCache):
     """
 
     def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
-        return repr(signature), codegen.magic_tuple(), _source_digest()
+        return repr(signature), codegen.magic_tuple(), source_digest()
 
     def _load_overload(self, signature: Any, target_context: Any) -> Any:
         key = self._index_key(signature, target_context.codegen())

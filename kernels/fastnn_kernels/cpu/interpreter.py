@@ -4,6 +4,7 @@ import numpy as np
 
 from ..plan.layout import LINE_BYTES
 from ..plan.ops import Kind, Op
+from ..plan.ticks import locate
 from .compilation import entry, inner
 from .elementwise import activate, finish_in_place
 from .job import Chunk, Job, Team
@@ -19,6 +20,8 @@ from .tables import gather, scatter
 from .team import barrier, share, turns_taken
 from .tile import Epilogue
 from .update import Pace, debiasing, learning_rate
+
+inner(locate)
 
 
 @inner
@@ -83,32 +86,22 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
 
 
 @inner
-def locate(job: Job, batch: int, index: int, first: int, stop: int) -> Chunk:
-    """The `index`th chunk of a batch, of which this member has the rows from `first` to `stop`."""
-    start, chunk_rows = batch * job.batch_rows, job.shards * job.shard_rows
-    batch_rows = job.rows - start if batch == job.batches - 1 else job.batch_rows
-    offset = index * chunk_rows
-    rows = min(chunk_rows, batch_rows - offset)
-    mine = max(0, min(stop, rows) - first)
-    return Chunk(job.first_step + batch, batch_rows, offset, rows, start + offset + first, first, mine)
-
-
-@inner
 def run_ticks(job: Job, ops: np.ndarray, bounds: np.ndarray, team: Team, first_tick: int, stop_tick: int) -> None:
     # The first barrier holds a member until its team is awake. It passes at once if the member has been here.
     sweeps, turn = len(bounds) - 1, max(1, turns_taken(job, team))
     if team.size > 1 and not barrier(job, team, turn):
         return
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)
-    for tick in range(first_tick, stop_tick):
-        batch, within = divmod(tick, sweeps * job.chunks)
-        sweep, index = divmod(within, job.chunks)
-        chunk = locate(job, batch, index, first, stop)
-        if chunk.rows <= 0:
-            continue  # a short last batch has fewer chunks
-        closes = sweep == sweeps - 1 and chunk.offset + chunk.rows == chunk.batch_rows
+    for number in range(first_tick, stop_tick):
+        tick = locate(job, sweeps, job.shards * job.shard_rows, number)
+        if tick.rows <= 0:
+            continue
+        mine = max(0, min(stop, tick.rows) - first)
+        chunk = Chunk(
+            job.first_step + tick.batch, tick.batch_rows, tick.offset, tick.rows, tick.position + first, first, mine
+        )
         pace = Pace(learning_rate(job, chunk, team.spare), debiasing(job, chunk, team.spare))
-        for position in range(bounds[sweep], len(ops) if closes else bounds[sweep + 1]):
+        for position in range(bounds[tick.sweep], len(ops) if tick.closes else bounds[tick.sweep + 1]):
             op = ops[position]
             if op.kind < Kind.MOMENTS:
                 on_my_rows(job, op, chunk, team)
@@ -133,10 +126,7 @@ def run(
     first_tick: int,
     stop_tick: int,
 ) -> None:
-    """One member's part of some ticks of `jobs[0]`. A tick is one sweep over one chunk.
-
-    Between ticks all state is in memory, so a job can be run in slices, each by a different team.
-    """
+    """One member's part of some ticks of `jobs[0]`. Each slice of a job may have a different team."""
     mode = float_mode()
     set_float_mode(mode | FLUSH_SUBNORMALS)
     run_ticks(jobs[0], ops, bounds, Team(member, team_size, first_element(spare)), first_tick, stop_tick)

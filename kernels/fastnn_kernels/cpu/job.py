@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..plan.ops import Optimizer
 from ..staging import Pointer
 
 # The element types that rows are gathered from without a copy. A table's `element` is a position here.
@@ -27,15 +28,6 @@ class SparseRows(NamedTuple):
     values: int = 0  # of the network's dtype
     inputs: int = 0  # int32
     starts: int = 0  # int64
-
-
-class Optimizer(NamedTuple):
-    formula: int = 0
-    moments: tuple[int, int] = (0, 0)  # elements from a weight to each of its moments
-    settings: tuple[float, float, float] = (0.0, 0.0, 0.0)
-    log_betas: tuple[float, float] = (0.0, 0.0)
-    weight_decay: float = 0.0
-    ridge: float = 0.0
 
 
 class Job(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.layout import aligned_zeros
-from ..plan.ops import Kind, record_dtype
+from ..plan.layout import aligned_zeros, row_stride
+from ..plan.ops import Kind, Op, record_dtype
 from ..plan.programs import Program
 from . import interpreter, threads
 from .job import ELEMENTS, FLAG_BYTES, TALLY_STRIDE, Job, Table
@@ -42,6 +42,9 @@ class HostMemory:
         self.buffers[start] = buffer
         return start
 
+    def stride(self, columns: int) -> int:
+        return row_stride(columns, self.dtype)
+
     def zeros(self, size: int) -> int:
         return self.adopt(aligned_zeros(size, self.dtype))
 
@@ -56,7 +59,11 @@ class Workspace:
         self._addresses: dict[str, Any] = {"tallies": address(self._tallies), "flags": address(self._flags)}
         self._job_dtype = record_dtype(Job, memory.dtype)
 
-        ops, batching = program.ops, program.batching
+        self._ops, self._bounds = (
+            np.array(program.ops, record_dtype(Op, memory.dtype)),
+            np.array(program.bounds, np.int64),
+        )
+        ops, batching = self._ops, program.batching
         row_flops = ops["columns"] @ np.where(IS_PRODUCT[ops["kind"]], 2 * ops["depth"], PASS_FLOPS)
         update_flops = ops["columns"] @ (ops["depth"] * (ops["kind"] >= Kind.LEARN)) * PASS_FLOPS
         self.tick_flops = float(row_flops * batching.chunk_rows + update_flops / batching.chunks) / program.sweeps
@@ -110,7 +117,7 @@ class Workspace:
 
     def _run(self, job: np.ndarray, member: int, size: int, first: int, stop: int) -> None:
         spare = threads.spare(self.memory.dtype)
-        interpreter.run(job, self.program.ops, self.program.bounds, spare, member, size, first, stop)
+        interpreter.run(job, self._ops, self._bounds, spare, member, size, first, stop)
 
     def _total(self) -> float:
         return sum(self._tallies[:, 0].tolist())

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from ..formulas.activations import ACTIVATIONS
 from ..formulas.losses import ELEMENTWISE_LOSSES
-from .layout import Layout, NormRow, Segment, row_stride
+from .layout import Layout, NormRow, Segment
 from .ops import NONE, Finish, Kind, Op, Operand, StatisticsRow, padded
 from .stages import Affine, Elementwise, Form, Normalization, Objective, Softmax, Stage, at_inference
 
@@ -14,12 +14,14 @@ Mixing: TypeAlias = Affine | Softmax | Normalization
 
 
 class Memory(Protocol):
-    """A device's memory. Positions count elements, and are never 0."""
+    """A device's memory. Positions count elements, and those of scratch are never 0."""
 
     parameters: int
     one: int  # holds 1.0
 
     def zeros(self, size: int) -> int: ...
+
+    def stride(self, columns: int) -> int: ...
 
 
 @dataclass
@@ -184,7 +186,7 @@ class Lowering:
         return self.links[-1]
 
     def _buffer(self, width: int, rows: int | None = None) -> Operand:
-        stride = row_stride(width, self.layout.dtype)
+        stride = self.memory.stride(width)
         return Operand(self.memory.zeros((rows or self.chunk_rows) * stride), stride)
 
 

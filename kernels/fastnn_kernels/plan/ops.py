@@ -1,11 +1,17 @@
 """The operations that a program is made of."""
 
 import functools
+import math
 import typing
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..formulas.updates import RULES, moment_count
+from .stages import Rule
+
+INT64 = np.dtype(np.int64)
 
 
 class Kind(IntEnum):
@@ -102,16 +108,35 @@ class Op(NamedTuple):
     treatment: Treatment = Treatment()
 
 
+class Optimizer(NamedTuple):
+    formula: int = 0
+    moments: tuple[int, int] = (0, 0)  # elements from a weight to each of its moments; 0 where the rule has none
+    settings: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    log_betas: tuple[float, float] = (-math.inf, -math.inf)
+    weight_decay: float = 0.0
+    ridge: float = 0.0
+
+
+def optimizer_record(rule: Rule, to_first_moment: int, size: int) -> Optimizer:
+    count = moment_count(RULES[rule.formula])
+    first, second = (to_first_moment + index * size if index < count else 0 for index in range(2))
+    log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in rule.betas)
+    code = list(RULES).index(rule.formula)
+    return Optimizer(
+        code, (first, second), padded(rule.settings, 3), (log_beta1, log_beta2), rule.weight_decay, rule.ridge
+    )
+
+
 def padded(settings: tuple[float, ...], length: int = 2) -> Any:
     return settings + (0.0,) * (length - len(settings))
 
 
 @functools.cache
-def record_dtype(annotation: Any, real: np.dtype) -> np.dtype:
+def record_dtype(annotation: Any, real: np.dtype, integer: np.dtype = INT64) -> np.dtype:
     """The NumPy layout of a named tuple, whose floats have the network's precision."""
     if hasattr(annotation, "_fields"):
         fields = typing.get_type_hints(annotation).items()
-        return np.dtype([(name, record_dtype(field, real)) for name, field in fields], align=True)
+        return np.dtype([(name, record_dtype(field, real, integer)) for name, field in fields], align=True)
     if elements := typing.get_args(annotation):
-        return np.dtype((record_dtype(elements[0], real), len(elements)))
-    return real if annotation is float else np.dtype(np.int64)
+        return np.dtype((record_dtype(elements[0], real, integer), len(elements)))
+    return real if annotation is float else integer

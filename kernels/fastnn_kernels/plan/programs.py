@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 
 from .batching import Batching
 from .layout import Layout, Segment
 from .lowering import Link, Lowering, Memory
-from .ops import NONE, Kind, Op, Operand, StatisticsRow, Treatment, padded, record_dtype
+from .ops import NONE, Kind, Op, Operand, StatisticsRow, Treatment, padded
 from .stages import Affine, Form, Normalization, Objective
 
 BARRIER = Op(Kind.BARRIER)
@@ -19,8 +18,8 @@ BATCH_WIDE = (Kind.MOMENTS, Kind.NORM_GRADIENT)  # what follows them needs every
 class Program(NamedTuple):
     """Sweeps, each run on every chunk of a batch, and then the operations that close the batch."""
 
-    ops: np.ndarray
-    bounds: np.ndarray  # sweep i is ops[bounds[i]:bounds[i + 1]]
+    ops: list[Op]
+    bounds: list[int]  # sweep i is ops[bounds[i]:bounds[i + 1]]
     batching: Batching
     tallies: int  # partial sums of the loss: one for each row of a chunk, then the penalties'
 
@@ -29,13 +28,12 @@ class Program(NamedTuple):
         return len(self.bounds) - 1
 
 
-def assemble(sweeps: list[list[Op]], closing: list[Op], batching: Batching, dtype: np.dtype) -> Program:
+def assemble(sweeps: list[list[Op]], closing: list[Op], batching: Batching) -> Program:
     ops, tallies = [op for sweep in sweeps for op in sweep], batching.chunk_rows
     for op in closing:
         ops.append(op._replace(treatment=op.treatment._replace(tally=tallies)))
         tallies += op.depth if op.treatment.decay else 0
-    bounds = np.array([0, *accumulate(map(len, sweeps))], np.int64)
-    return Program(np.array(ops, record_dtype(Op, dtype)), bounds, batching, tallies)
+    return Program(ops, [0, *accumulate(map(len, sweeps))], batching, tallies)
 
 
 def inference(
@@ -49,7 +47,7 @@ def inference(
         ops += net.forward(0, reached) + net.loss(objective)
     if depth is not None:
         ops += net.forward(reached, depth) + net.scatter()
-    return assemble([ops], [], Batching(1, 1, chunk_rows), layout.dtype)
+    return assemble([ops], [], Batching(1, 1, chunk_rows))
 
 
 def training_step(layout: Layout, memory: Memory, batching: Batching, form: Form, objective: Objective) -> Program:
@@ -73,7 +71,7 @@ def training_step(layout: Layout, memory: Memory, batching: Batching, form: Form
 
     # The first barrier: the update reads every member's rows. The second: they read its weights.
     closing = [BARRIER, *(op for op in learning if op.kind != Kind.GRADIENT), BARRIER]
-    return assemble(_sweeps(passes, batching), closing, batching, layout.dtype)
+    return assemble(_sweeps(passes, batching), closing, batching)
 
 
 def _learning(net: Lowering, link: Link) -> Iterator[Op]:

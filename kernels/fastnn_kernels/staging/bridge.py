@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,13 +30,14 @@ class Record:
         if dtype.names:
             return Record(field, dtype)
         elements = Pointer(field.llvm, dtype.base)
-        return [elements[index] for index in range(dtype.shape[0])] if dtype.shape else elements[0]
+        values = [elements.load(index, 1, dtype.base.itemsize) for index in range(math.prod(dtype.shape))]
+        return values if dtype.shape else values[0]
 
 
 def _staged(context: Any, llvm: ir.Value, numba_type: types.Type) -> Any:
-    if isinstance(numba_type, types.BaseNamedTuple):
-        fields = cgutils.unpack_tuple(builder(), llvm)
-        return numba_type.instance_class(*map(functools.partial(_staged, context), fields, numba_type))
+    if isinstance(numba_type, types.BaseTuple):
+        fields = map(functools.partial(_staged, context), cgutils.unpack_tuple(builder(), llvm), numba_type)
+        return numba_type.instance_class(*fields) if isinstance(numba_type, types.BaseNamedTuple) else tuple(fields)
     if isinstance(numba_type, types.Record):
         return Record(Pointer(llvm, np.uint8), numba_type.dtype)
     if isinstance(numba_type, types.Array):
@@ -59,7 +62,12 @@ def kernel(returns: Any = types.void, *, shared: bool = False) -> Callable[[Call
             token = BUILDER.set(ir.IRBuilder(function.append_basic_block()))
             try:
                 result = staged(*map(functools.partial(_staged, context), function.args, argument_types))
-                builder().ret_void() if result is None else builder().ret(result.llvm)
+                if isinstance(result, tuple):
+                    builder().ret(cgutils.pack_array(builder(), [element.llvm for element in result]))
+                elif result is None:
+                    builder().ret_void()
+                else:
+                    builder().ret(builder().bitcast(result.llvm, function.ftype.return_type))
             finally:
                 BUILDER.reset(token)
 
@@ -69,7 +77,7 @@ def kernel(returns: Any = types.void, *, shared: bool = False) -> Callable[[Call
             function = cgutils.get_or_insert_function(
                 caller.module,
                 ir.FunctionType(result, [argument.type for argument in arguments]),
-                context.mangler(f"{staged.__module__}.{staged.__name__}", signature.args),
+                re.sub(r"\W", "_", context.mangler(f"{staged.__module__}.{staged.__name__}", signature.args)),
             )
             if function.is_declaration:
                 define(context, function, signature.args)

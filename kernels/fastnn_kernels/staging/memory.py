@@ -35,14 +35,17 @@ class Pointer:
         return self.load(index, 1)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        self.store(index, value, self.dtype.itemsize)
+
+    def store(self, index: Any, value: Any, align: int) -> None:
         """Stores a scalar, or a vector from `index` on."""
         if value.dtype != self.dtype:
             raise TypeError(f"storing {value.dtype} through a pointer to {self.dtype}")
-        builder().store(value.llvm, self._address(index, value.lanes), align=self.dtype.itemsize)
+        builder().store(value.llvm, self._address(index, value.lanes), align=align)
 
-    def load(self, index: Any, lanes: int) -> Any:
-        # Users' arrays need not be aligned, and an aligned address is no slower for being declared so.
-        return Value(builder().load(self._address(index, lanes), align=1), self.dtype)
+    def load(self, index: Any, lanes: int, align: int = 1) -> Any:
+        # Users' arrays need not be aligned, and on a CPU it costs nothing to allow for that.
+        return Value(builder().load(self._address(index, lanes), align=align), self.dtype)
 
     def prefetch(self, index: Any) -> None:
         """Asks for the element's cache line. Any address is safe."""

@@ -117,6 +117,12 @@ class Value(NDArrayOperatorsMixin):
         first = builder().insert_element(vector(ir.Undefined), self.llvm, ir.IntType(32)(0))
         return Value(first, self.dtype).shuffle([0] * lanes)
 
+    def with_lanes(self, scalars: Sequence[Value]) -> Value:
+        vector = self.llvm
+        for lane, scalar in enumerate(scalars):
+            vector = builder().insert_element(vector, scalar.llvm, ir.IntType(32)(lane))
+        return Value(vector, self.dtype)
+
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by `other`."""
         second = self if other is None else other
