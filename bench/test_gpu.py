@@ -5,13 +5,13 @@ from importlib.util import find_spec
 
 import joblib
 import numpy as np
-import peers
 import pytest
-from rivals import Peer
 from sklearn.model_selection import StratifiedKFold
-from workloads import WORKLOADS, Workload
 
 import fastnn
+import peers
+from rivals import Peer
+from workloads import WORKLOADS, Workload
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not (find_spec("numba_cuda") and torch.cuda.is_available()), reason="needs a GPU")

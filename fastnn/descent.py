@@ -14,7 +14,6 @@ from fastnn_kernels.plan.stages import Objective, Rule
 from . import schedules
 from .backends.protocol import Dataset, Pass, Session
 from .backends.work import Inference, Training, Work
-from .data.tables import all_finite
 from .network import Network, Stream, generator
 from .schedules import Rate
 

@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+
 import simulation
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"

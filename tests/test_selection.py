@@ -95,7 +95,7 @@ def test_results_do_not_depend_on_threads():
 def test_the_longest_fits_start_first(monkeypatch):
     widths, open_session = [], cpu.Engine.open
     monkeypatch.setattr(
-        cpu.Engine, "open", lambda self, data: widths.append(self.layout.width(1)) or open_session(self, data)
+        cpu.Engine, "open", lambda self, *data: widths.append(self.layout.width(1)) or open_session(self, *data)
     )
     grid_search(build, {"units": [20, 90, 50]}, X, y, folds=2, epochs=1, threads=1)
     assert list(dict.fromkeys(widths)) == [90, 50, 20]

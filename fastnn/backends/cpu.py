@@ -1,7 +1,6 @@
 """The compiled CPU engine behind the backend protocol."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +11,6 @@ from fastnn_kernels.cpu import threads as teams
 from fastnn_kernels.cpu.job import SparseRows
 from fastnn_kernels.cpu.shuffle import Shuffler
 from fastnn_kernels.cpu.workspace import HostMemory, Workspace, address, table
-from fastnn_kernels.formulas.updates import RULES
 from fastnn_kernels.plan import batching, programs
 from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.ops import optimizer_record

@@ -86,7 +86,7 @@ class Session(Protocol):
 
 
 class Backend(Protocol):
-    """Trains a network's parameters, perhaps in a copy until `release`. Many threads may infer at once, each in its own session."""
+    """Trains a network's parameters, perhaps in a copy until `release`. Many threads may infer at once."""
 
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None: ...
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.sparse
-from cases import assert_same_weights, classifier, examples, python, regressor
 
 import fastnn
+from cases import assert_same_weights, classifier, examples, python, regressor
 from fastnn import SGD, Adam, BatchNorm, Dense, DivergenceError, Dropout, Standardize, TargetScale
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
@@ -103,9 +103,7 @@ def test_divergence_is_undone():
 def test_any_table(form):
     table = np.abs(np.rint(3 * X))
     table = (
-        {"fortran": np.asfortranarray(table), "strided": table[::-1]}.get(form, None)
-        if len(form) > 2
-        else table.astype(form)
+        {"fortran": np.asfortranarray(table), "strided": table[::-1]}.get(form) if len(form) > 2 else table.astype(form)
     )
     model = fastnn.Sequential([Standardize(1.5, 2), Dense(2), TargetScale(1.7e9, 1)], seed=0)
     np.testing.assert_allclose(model.predict(table, device="cuda"), model.predict(table), rtol=1e-14)

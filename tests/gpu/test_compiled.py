@@ -43,7 +43,10 @@ def ptx_of(function, arguments, dtype):
     """For sm_80, which newer GPUs run too."""
     kinds = {"i": numba.int64, "z": numba.from_dtype(np.dtype(dtype)), "u": numba.uint8}
     return cuda.compile_ptx(
-        function, tuple(kinds[kind] for kind in arguments), cc=(8, 0), launch_bounds=runtime.MAX_THREADS
+        function,
+        tuple(kinds[kind] for kind in arguments),
+        cc=(8, 0),
+        launch_bounds=runtime.most_threads(function.__name__, np.dtype(dtype)),
     )[0]
 
 
@@ -72,7 +75,7 @@ def test_kernel(name, dtype):
     for architecture in ("sm_80", "sm_90"):
         used = resources(ptx, architecture)
         assert used["spills"] == 0
-        assert used["registers"] * runtime.MAX_THREADS <= REGISTERS
+        assert used["registers"] * runtime.most_threads(name, np.dtype(dtype)) <= REGISTERS
         assert used["shared"] <= 1024  # sm_90 reserves this. Ours is dynamic, and test_backend.py checks it
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fastnn_kernels.cuda.runtime import free_share, limits
@@ -35,7 +35,7 @@ def serve(works: Sequence[Work[None]]) -> None:
             room = FITS_A_PROCESSOR * limits().processors
             while waiting and len(orders) < room and (not orders or free_share() > LEAST_FREE_SHARE):
                 advance(cleanup.enter_context(contextlib.closing(waiting.popleft())), None)
-            groups: dict[Hashable, list[Work[None]]] = defaultdict(list)
+            groups: dict[Any, list[Work[None]]] = defaultdict(list)
             for work, order in orders.items():
                 program = order.workspace.program
                 groups[(program.dtype, order.workspace.on_chip) if program.in_one_block else work].append(work)

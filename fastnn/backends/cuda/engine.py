@@ -57,7 +57,8 @@ class Engine:
         with LOCK:
             if self._moments is not None:
                 state = self._state.read(self.places.size + self._moments.size)
-                self._parameters[...], self._moments.flat = state[: self.layout.size], state[self.places.size :]
+                self._parameters[...] = state[: self.layout.size]
+                self._moments[...] = state[self.places.size :].reshape(self._moments.shape)
                 self._moments = None
 
     # What follows is for sessions.

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import softmax
 
-from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage
 
 from ...data.sparse import SparseTable

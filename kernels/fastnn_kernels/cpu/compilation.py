@@ -1,10 +1,7 @@
 """The two ways a function is compiled, and the disk cache. All use of Numba's private API is here."""
 
 import contextlib
-import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 

@@ -35,7 +35,7 @@ def geometry(op: Op, rows: int, chunk_rows: int, threads: int, blocks: int) -> G
         column_bits = min(across, tiles, max((tiles + 1) // 2, tiles - down))
         row_bits = min(down, tiles - column_bits)
         slices = min(threads >> (column_bits + row_bits), MAX_SLICES, max(1, depth // LEAST_SLICE_DEPTH))
-        return Geometry(column_bits, row_bits, slices)
+        return Geometry(column_bits, row_bits, slices.bit_length() - 1)
 
     column_bits = min(most, _bits(op.columns))
     if op.kind in ACROSS_COLUMNS:

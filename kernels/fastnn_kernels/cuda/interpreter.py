@@ -8,13 +8,12 @@ from ..plan import ticks
 from ..plan.ops import Kind
 from ..plan.ticks import Tick
 from . import normalization, rowwise
-from .primitives import barrier, device, instruction_at, integers
 from .geometry import EVERYTHING
+from .primitives import barrier, device, instruction_at, integers, steps
 from .product import Factors, multiply
 from .records import Block
-from .threads import Region, seat_of, steps
+from .threads import Region, seat_of
 from .update import Pace, apply_gradient, pace_of, updater_of
-
 
 _locate = device(ticks.locate)
 
@@ -32,20 +31,18 @@ def _execute(job: Any, instruction: Any, tick: Tick, pace: Pace, share: Region, 
     bottom, right = min(share.bottom, op.depth if on_weights else tick.rows), min(share.right, op.columns)
     region = Region(share.top, int32(bottom), share.left, int32(right))
 
+    if kind == Kind.UPDATE:
+        return apply_gradient(op, updater_of(job, instruction, tick, pace), region, seat, block)
     if kind == Kind.PRODUCT or on_weights:
-        by = updater_of(job, instruction, tick, pace)
-        if kind == Kind.UPDATE:
-            return apply_gradient(op, by, region, seat, block)
         source, one, rows = op.source, int32(1), int32(tick.rows)
         if on_weights:
             factors = Factors(source.start, one, source.stride, op.deltas.start, op.deltas.stride, rows)
         else:
             factors = Factors(source.start, source.stride, one, op.weights.start, op.weights.stride, op.depth)
-        accumulates = on_weights and tick.offset > 0
         return multiply(
-            instruction, factors, block.scratch if on_weights else block.state, accumulates, by, region, seat, block
+            job, instruction, tick, pace, factors, block.scratch if on_weights else block.state, region, seat, block
         )
-    if kind == Kind.CROSS_ENTROPY or kind == Kind.SOFTMAX:  # noqa: SIM109
+    if kind == Kind.CROSS_ENTROPY or kind == Kind.SOFTMAX:
         return rowwise.softmax(job, op, tick, kind == Kind.CROSS_ENTROPY, region, seat, block)
     if kind == Kind.LOSS:
         return rowwise.elementwise_loss(job, op, tick, region, seat, block)
@@ -60,7 +57,7 @@ def _execute(job: Any, instruction: Any, tick: Tick, pace: Pace, share: Region, 
         rowwise.finish_in_place(op, region, seat, block)
     elif kind == Kind.SOFTMAX_BACKWARD:
         rowwise.softmax_backward(op, region, seat, block)
-    elif kind == Kind.NORMALIZE or kind == Kind.NORMALIZE_BACKWARD:  # noqa: SIM109
+    elif kind == Kind.NORMALIZE or kind == Kind.NORMALIZE_BACKWARD:
         normalization.normalize(op, tick, training, kind == Kind.NORMALIZE_BACKWARD, region, seat, block)
     elif kind == Kind.MOMENTS:
         normalization.moments(op, tick, region, seat, block)

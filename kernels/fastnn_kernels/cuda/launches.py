@@ -7,10 +7,10 @@ from numba import cuda, float64, int32
 
 from . import arithmetic
 from .interpreter import run_instructions, run_job, tick_of
-from .primitives import barrier, integers, job_at, load, pointer, real, shared_memory, shift, store, task_at
+from .primitives import barrier, integers, job_at, load, pointer, real, shared_memory, shift, steps, store, task_at
 from .records import ONE, TILE, Block
 from .runtime import launchable
-from .threads import Region, steps
+from .threads import Region
 
 PARTIALS = TILE * TILE
 

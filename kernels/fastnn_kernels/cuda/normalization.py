@@ -6,9 +6,9 @@ from ..plan.layout import NormRow
 from ..plan.ops import StatisticsRow
 from ..plan.ticks import Tick
 from . import arithmetic
-from .primitives import device, real
+from .primitives import device, get, put, real, steps
 from .records import Block
-from .threads import Region, Seat, column_sum, get, my_columns, my_rows, put, steps
+from .threads import Region, Seat, column_sum, my_columns, my_rows
 
 MEAN, VARIANCE, GAIN_GRADIENT, SHIFT_GRADIENT = map(int, StatisticsRow)
 GAIN, SHIFT, RUNNING_MEAN, RUNNING_VARIANCE, MASS = map(int, NormRow)

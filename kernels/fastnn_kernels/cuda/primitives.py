@@ -16,6 +16,10 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 if SIMULATED:
     from . import simulator
 
+    steps: Any = range
+else:
+    from .steps import steps as steps
+
 
 def device(function: Function) -> Function:
     """For a function that kernels call. Inlining lets the compiler see which pointers are to shared memory."""
@@ -54,6 +58,21 @@ def load(data: Pointer, position: Any) -> Any:
 @primitive(types.void, lambda data, position, value: data.__setitem__(position, value))
 def store(data: Pointer, position: Any, value: Any) -> None:
     data[_index(position)] = value
+
+
+def _place(matrix: Any, row: Any, column: Any) -> Any:
+    row, column = (row, column) if SIMULATED else (_index(row), _index(column))
+    return matrix.start + row * matrix.stride + column
+
+
+@primitive(lambda data, *place: data.dtype, lambda data, *place: data[_place(*place)])
+def get(data: Pointer, matrix: Any, row: Any, column: Any) -> Any:
+    return data.load(_place(matrix, row, column), 1, align=data.dtype.itemsize)
+
+
+@primitive(types.void)
+def put(data: Pointer, matrix: Any, row: Any, column: Any, value: Any) -> None:
+    data[_place(matrix, row, column)] = value
 
 
 @primitive(

@@ -14,7 +14,7 @@ from ..plan.ops import NONE, Finish, Kind, Op, Operand
 from ..plan.stages import Form, Objective
 from . import geometry
 from .records import ONE, TILE, Instruction, Task, layout_of
-from .runtime import Buffer, Limits
+from .runtime import Buffer, Limits, most_threads
 from .state import StateLayout, is_wide, stride_of
 
 BLOCK_CHUNK_ROWS = 256
@@ -54,7 +54,9 @@ class Program:
 
     def __init__(self, layout: Layout, purpose: Purpose, in_one_block: bool, limits: Limits) -> None:
         self.in_one_block, self.dtype = in_one_block, layout.dtype
-        self.threads = limits.block_threads if in_one_block else limits.phase_threads
+        self.threads = (
+            limits.block_threads if in_one_block else min(limits.phase_threads, most_threads("phase", self.dtype))
+        )
         self._state, self._blocks = StateLayout(layout), 1 if in_one_block else limits.processors
         self._scratch = _Scratch()
         lowered = self._lower(layout, purpose)

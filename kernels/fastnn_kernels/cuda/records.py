@@ -11,11 +11,11 @@ ONE = 4  # where scratch holds 1.0
 
 
 class Geometry(NamedTuple):
-    """A block's threads as 2**column_bits columns, then 2**row_bits rows, then slices of a product's depth."""
+    """A block as 2**column_bits columns, then 2**row_bits rows, then 2**slice_bits slices of a product's depth."""
 
     column_bits: int = 0
     row_bits: int = 0
-    slices: int = 1
+    slice_bits: int = 0
 
 
 class Instruction(NamedTuple):

@@ -8,10 +8,10 @@ from numba import int32, int64
 from ..plan.ops import Finish
 from ..plan.ticks import Tick
 from . import arithmetic
-from .primitives import device, integers, pointer, real
+from .primitives import device, get, integers, pointer, put, real, steps
 from .product import finished
 from .records import Block
-from .threads import Region, Seat, get, my_columns, my_rows, put, row_maximum, row_sum, steps
+from .threads import Region, Seat, my_columns, my_rows, row_maximum, row_sum
 
 LOWEST = -math.inf
 

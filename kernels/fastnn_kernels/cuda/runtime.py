@@ -22,6 +22,11 @@ else:
 MAX_THREADS = 512
 
 
+def most_threads(kernel: str, dtype: np.dtype) -> int:
+    """Half as many threads get twice the registers, which these cases need so as not to spill."""
+    return MAX_THREADS // 2 if dtype == np.float64 or kernel == "blocks_off_chip" else MAX_THREADS
+
+
 class Limits(NamedTuple):
     processors: int
     shared_bytes: int  # the most that a block can have
@@ -112,7 +117,8 @@ class Kernel:
         signature = tuple(map(numba.typeof, arguments))
         # The cache's files are named after the function, so this keys them on every source.
         self.function.__qualname__ = f"{self.function.__name__}_{source_digest()[:16]}"
-        dispatcher = cuda.jit(launch_bounds=MAX_THREADS)(self.function)
+        threads = most_threads(self.function.__name__, np.asarray(arguments[-1]).dtype)
+        dispatcher = cuda.jit(launch_bounds=threads)(self.function)
         with contextlib.suppress(RuntimeError):  # nowhere is writable, so each process compiles
             dispatcher.enable_caching()
         loaded = dispatcher.compile(signature).library.get_cufunc()

@@ -18,7 +18,7 @@ class DeviceTable:
         self, address: int, shape: tuple[int, ...], steps: tuple[int, ...], dtype: np.dtype, owner: Any
     ) -> None:
         self.address, self.shape, self.steps, self._owner = address, shape, steps, owner
-        self.dtype = np.dtype(np.uint8) if dtype == bool else dtype
+        self.dtype = np.dtype(np.uint8) if dtype.kind == "b" else dtype
 
     @staticmethod
     def uploaded(array: np.ndarray) -> "DeviceTable":

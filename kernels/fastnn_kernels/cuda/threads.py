@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numba import int32
 
-from .primitives import barrier, device, load, store
+from .primitives import barrier, device, load, steps, store
 from .records import Block
 
 
@@ -34,11 +34,6 @@ def seat_of(thread: Any, geometry: Any) -> Seat:
 
 
 @device
-def steps(first: Any, stop: Any, step: Any) -> Any:
-    return range(int32(first), int32(stop), int32(step))
-
-
-@device
 def my_rows(region: Region, seat: Seat) -> Any:
     return steps(region.top + seat.row, region.bottom if seat.slice == 0 else region.top, seat.rows)
 
@@ -46,16 +41,6 @@ def my_rows(region: Region, seat: Seat) -> Any:
 @device
 def my_columns(region: Region, seat: Seat) -> Any:
     return steps(region.left + seat.column, region.right, seat.columns)
-
-
-@device
-def get(memory: Any, matrix: Any, row: Any, column: Any) -> Any:
-    return load(memory, matrix.start + row * matrix.stride + column)
-
-
-@device
-def put(memory: Any, matrix: Any, row: Any, column: Any, value: Any) -> None:
-    store(memory, matrix.start + row * matrix.stride + column, value)
 
 
 @device

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from ..plan.ticks import Tick
 from . import arithmetic
-from .primitives import device, load, pointer, real, store
+from .primitives import device, get, load, pointer, real, store
 from .records import Block
-from .threads import Region, Seat, get, my_columns, my_rows
+from .threads import Region, Seat, my_columns, my_rows
 
 
 class Pace(NamedTuple):

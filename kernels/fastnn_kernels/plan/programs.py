@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-
 from .batching import Batching
 from .layout import Layout, Segment
 from .lowering import Link, Lowering, Memory

@@ -31,6 +31,8 @@ class Record:
             return Record(field, dtype)
         elements = Pointer(field.llvm, dtype.base)
         values = [elements.load(index, 1, dtype.base.itemsize) for index in range(math.prod(dtype.shape))]
+        for value in values:  # no kernel writes to a record that it reads this way, so loops need not reload it
+            value.llvm.set_metadata("invariant.load", builder().module.add_metadata([]))
         return values if dtype.shape else values[0]
 
 
