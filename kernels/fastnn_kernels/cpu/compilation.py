@@ -1,4 +1,4 @@
-"""The two ways a function is compiled, and the disk cache. All use of Numba's private API is here."""
+"""The two ways a function is compiled, and the disk cache. The CPU's use of Numba's private API is here."""
 
 import contextlib
 from collections.abc import Callable

@@ -9,13 +9,13 @@ from . import arithmetic
 from .interpreter import run_instructions, run_job, tick_of
 from .primitives import barrier, integers, job_at, load, pointer, real, shared_memory, shift, steps, store, task_at
 from .records import ONE, TILE, Block
-from .runtime import launchable
+from .runtime import Kernel
 from .threads import Region
 
 PARTIALS = TILE * TILE
 
 
-@launchable
+@Kernel
 def begin(jobs: Any, zero: Any) -> None:
     """Before a pass: each job's order of rows, its empty tallies, and the state to go back to."""
     job, first, step = job_at(jobs, cuda.blockIdx.y, zero), cuda.grid(1), cuda.gridsize(1)
@@ -35,7 +35,7 @@ def begin(jobs: Any, zero: Any) -> None:
         pointer(job.scratch, zero)[ONE] = real(1, zero)
 
 
-@launchable
+@Kernel
 def collect(jobs: Any, results: Any, zero: Any) -> None:
     """After a slice: moves the tallies into two results a thread. The second is NaN if any state is not finite."""
     job, first, step = job_at(jobs, cuda.blockIdx.y, zero), cuda.grid(1), cuda.gridsize(1)
@@ -49,13 +49,13 @@ def collect(jobs: Any, results: Any, zero: Any) -> None:
     pointer(results, zero)[place], pointer(results, zero)[place + step] = total, poison
 
 
-@launchable
+@Kernel
 def restore(state: Any, saved: Any, size: Any, zero: Any) -> None:
     for index in range(cuda.grid(1), size, cuda.gridsize(1)):
         pointer(state, zero)[index] = pointer(saved, zero)[index]
 
 
-@launchable
+@Kernel
 def blocks_on_chip(jobs: Any, zero: Any) -> None:
     """One job to a block, with its state and scratch in shared memory."""
     job, thread, threads = job_at(jobs, cuda.blockIdx.x, zero), int32(cuda.threadIdx.x), int32(cuda.blockDim.x)
@@ -72,7 +72,7 @@ def blocks_on_chip(jobs: Any, zero: Any) -> None:
         store(home, index, load(state, index))
 
 
-@launchable
+@Kernel
 def blocks_off_chip(jobs: Any, zero: Any) -> None:
     """One job to a block, for those that do not fit shared memory."""
     job, thread, threads = job_at(jobs, cuda.blockIdx.x, zero), int32(cuda.threadIdx.x), int32(cuda.blockDim.x)
@@ -80,7 +80,7 @@ def blocks_off_chip(jobs: Any, zero: Any) -> None:
     pointer(job.tallies, zero)[thread] = run_job(job, block)
 
 
-@launchable
+@Kernel
 def phase(jobs: Any, tasks: Any, ticks_ahead: Any, zero: Any) -> None:
     """One job, and one task to a block. The end of the launch is the team's barrier."""
     job, thread, threads = job_at(jobs, 0, zero), int32(cuda.threadIdx.x), int32(cuda.blockDim.x)
@@ -93,7 +93,7 @@ def phase(jobs: Any, tasks: Any, ticks_ahead: Any, zero: Any) -> None:
         pointer(job.tallies, zero)[cuda.grid(1)] += loss
 
 
-@launchable
+@Kernel
 def advance(jobs: Any, ticks: Any, zero: Any) -> None:
     """Ends a graph, so that its next replay takes the next ticks."""
     job = job_at(jobs, 0, zero)
@@ -103,7 +103,7 @@ def advance(jobs: Any, ticks: Any, zero: Any) -> None:
 # These two read the user's table, of the dtype of `like`, with steps in elements. They work in float64.
 
 
-@launchable
+@Kernel
 def convert(
     table: Any,
     rows: Any,
@@ -124,7 +124,7 @@ def convert(
         pointer(target, zero)[index] = value
 
 
-@launchable
+@Kernel
 def survey(
     table: Any,
     rows: Any,

@@ -77,7 +77,7 @@ def put(data: Pointer, matrix: Any, row: Any, column: Any, value: Any) -> None:
 
 @primitive(
     lambda data, position: types.UniTuple(data.dtype, TILE),
-    lambda data, position: data[position : position + TILE].reshape(TILE).copy(),
+    lambda data, position: simulator.vector(data, position, TILE).copy(),
 )
 def load_four(data: Pointer, position: Any) -> tuple[Any, ...]:
     """From a position that is a multiple of four."""
@@ -85,7 +85,7 @@ def load_four(data: Pointer, position: Any) -> tuple[Any, ...]:
     return tuple(vector[lane] for lane in range(TILE))
 
 
-@primitive(types.void, lambda data, position, values: data.__setitem__(slice(position, position + TILE), values))
+@primitive(types.void, lambda data, position, values: np.copyto(simulator.vector(data, position, TILE), values))
 def store_four(data: Pointer, position: Any, values: tuple[Any, ...]) -> None:
     data.store(_index(position), values[0].broadcast(TILE).with_lanes(values), align=16)
 

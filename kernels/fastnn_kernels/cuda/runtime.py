@@ -96,7 +96,7 @@ class Buffer:
 
 
 class Kernel:
-    """Call it as kernel(grid, threads, *arguments, shared_bytes=...)."""
+    """A decorator. Call the result as kernel(grid, threads, *arguments, shared_bytes=...)."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function, self._compiled = function, dict[tuple[Any, ...], Any]()
@@ -127,9 +127,6 @@ class Kernel:
             driver.cuKernelSetAttribute(most_shared, limits().shared_bytes, loaded.handle, cuda.get_current_device().id)
         )
         return dispatcher
-
-
-launchable = Kernel
 
 
 def _configured(dispatcher: Any, grid: Any, threads: int, shared_bytes: int) -> Any:

@@ -26,6 +26,13 @@ def view(address: int, dtype: np.dtype) -> np.ndarray:
     return memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)
 
 
+def vector(data: np.ndarray, position: int, length: int) -> np.ndarray:
+    """What one 16-byte instruction reaches. A GPU faults if it is not aligned."""
+    elements = data[position : position + length].reshape(length)
+    assert elements.ctypes.data % 16 == 0
+    return elements
+
+
 class Record:
     """Fields as attributes. Integers are Python's, since compiled code widens them too."""
 
