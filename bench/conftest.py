@@ -37,15 +37,16 @@ class Result(NamedTuple):
 
 @pytest.fixture
 def race(benchmark, request):
-    def run(call, rivals=(), *, against=None, flops=None, cores=None, note="", group=None, turns=TURNS):
+    def run(call, rivals=(), *, against=None, flops=None, cores=None, note="", group=None, turns=TURNS, calls=1):
+        """Times are divided by `calls`, if every contestant makes that many at a go."""
         cores, times, barriers = cores or threads.available_threads(), defaultdict(list), []
         calls_a_turn = max(1, min(200, int(2 * TURN_SECONDS / median_seconds(call))))
-        calls = iter(range(turns * calls_a_turn))
+        rounds = iter(range(turns * calls_a_turn))
 
         def give_rivals_their_turn():
-            if next(calls) % calls_a_turn == 0:
+            if next(rounds) % calls_a_turn == 0:
                 for rival in rivals:
-                    times[rival].append(rival.seconds())
+                    times[rival].append(rival.seconds() / calls)
                     time.sleep(SETTLE_SECONDS)
                 barriers.append(machine.barrier_seconds(cores))
 
@@ -57,7 +58,15 @@ def race(benchmark, request):
         compared = tuple(against or best)
         RESULTS.append(
             Result(
-                name, benchmark.stats["median"], best, compared, flops, cores, statistics.median(barriers), note, group
+                name,
+                benchmark.stats["median"] / calls,
+                best,
+                compared,
+                flops,
+                cores,
+                statistics.median(barriers),
+                note,
+                group,
             )
         )
 

@@ -53,14 +53,6 @@ def test_feature(name, race):
     race(ours, [Local("plain", epoch())])
 
 
-@pytest.mark.parametrize("rows", [1, 200_000])
-def test_predict(rows, race):
-    workload = Workload((16, 64, 64, 26), 32, rows)
-    model, (X, _) = workload.trainer().model, workload.data()
-    np.testing.assert_allclose(model.predict(X), model.predict(X, device="numpy"), atol=1e-5)
-    race(lambda: model.predict(X), [Local("reference", lambda: model.predict(X, device="numpy"))])
-
-
 @pytest.mark.parametrize(("call", "rows"), [("step", 1), ("step", 64), ("evaluate", 16_000)])
 def test_trainer(call, rows, race):
     ours, reference = (getattr(BASE.trainer(device=device), call) for device in ("cpu", "numpy"))

@@ -29,7 +29,9 @@ class Workload(NamedTuple):
 
     def trainer(self, dtype="float32", **settings):
         hidden = [fastnn.Dense(units, "relu") for units in self.sizes[1:-1]]
-        model = fastnn.Sequential([*hidden, fastnn.Dense(self.sizes[-1], "softmax")], seed=0, dtype=dtype)
+        model = fastnn.Sequential(
+            [*hidden, fastnn.Dense(self.sizes[-1], "softmax")], inputs=self.sizes[0], seed=0, dtype=dtype
+        )
         return fastnn.Trainer(model, "cross_entropy", fastnn.Adam(1e-3), batch_size=self.batch, **settings)
 
 

@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .activations import LeakyReLU, RandomizedReLU
+from .callbacks import Checkpoint
 from .descent import DivergenceError
 from .history import Epoch, History
 from .layers import Activation, BatchNorm, Dense, Dropout
 from .losses import Quantile
-from .model import Sequential
+from .model import Sequential, load
 from .optimizers import SGD, Adam, RMSprop
 from .scalers import MinMax, Standardize, TargetScale
 from .schedules import CosineDecay, ExponentialDecay, StepDecay, WarmUp
@@ -32,6 +33,7 @@ __all__ = [
     "Activation",
     "Adam",
     "BatchNorm",
+    "Checkpoint",
     "CosineDecay",
     "Dense",
     "DivergenceError",
@@ -55,6 +57,7 @@ __all__ = [
     "WarmUp",
     "cross_validate",
     "grid_search",
+    "load",
 ]
 
 

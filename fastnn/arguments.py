@@ -1,8 +1,9 @@
 """Checks of scalar arguments. Each returns its argument as a plain Python value."""
 
+import contextlib
 import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from numbers import Integral, Real
 from typing import Any
 
@@ -49,3 +50,12 @@ def choice(kind: str, value: Any, names: Collection[str]) -> str:
 def settle(description: Any, **fields: Any) -> None:
     """Stores checked fields in a frozen dataclass."""
     vars(description).update(fields)
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f'run pip install ".[{extra}]" in a clone of fastnn'
+        raise ModuleNotFoundError(f"{feature} needs {error.name}: {advice}", name=error.name) from error

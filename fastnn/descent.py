@@ -11,7 +11,8 @@ from fastnn_kernels.formulas.updates import RULES, moment_count
 from fastnn_kernels.plan.layout import aligned_zeros
 from fastnn_kernels.plan.stages import Objective, Rule
 
-from . import schedules
+from . import schedules, state
+from .arguments import choice, count
 from .backends.protocol import Dataset, Pass, Session
 from .backends.work import Inference, Training, Work
 from .network import Network, Stream, generator
@@ -20,6 +21,8 @@ from .schedules import Rate
 # A loss that has grown this many times over is lost, though float64 may take hundreds of epochs to overflow.
 HOPELESS_GROWTH = 1e30
 ADVICE = "Lower the learning rate, or scale the data with Standardize() and TargetScale()."
+# The keys come from the seed, but by NumPy's generator, which a later NumPy may change.
+_COUNTERS = {"steps": 2**62, "epochs": 2**62, "noise_key": 2**32, "shuffle_key": 2**32}
 
 
 class DivergenceError(ValueError):
@@ -48,13 +51,20 @@ class Descent:
         self.noise_key, self.shuffle_key = map(int, generator(seed, Stream.TRAINING).integers(2**32, size=2))
         self._reset("sgd")
 
-    def export(self) -> tuple[Any, ...]:
-        return self.formula, self.steps, self.epochs, [self.network.export(moment) for moment in self.moments]
+    def export(self) -> dict[str, Any]:
+        counters = {name: getattr(self, name) for name in _COUNTERS}
+        return {"rule": self.formula, **counters, "moments": [self.network.export(moment) for moment in self.moments]}
 
-    def restore(self, exported: tuple[Any, ...]) -> None:
-        self._reset(exported[0])
-        _, self.steps, self.epochs, moments = exported
-        for moment, arrays in zip(self.moments, moments, strict=True):
+    def restore(self, exported: dict[str, Any]) -> None:
+        self._reset(choice("rule", exported["rule"], RULES))
+        for name, limit in _COUNTERS.items():
+            if count(name, exported[name], 0) >= limit:
+                raise ValueError(f"{name} is {exported[name]}, which no training reaches")
+            setattr(self, name, exported[name])
+        if len(exported["moments"]) != len(self.moments):
+            raise ValueError(f"{self.formula} has {len(self.moments)} moment(s), not {len(exported['moments'])}")
+        for moment, arrays in zip(self.moments, exported["moments"], strict=True):
+            state.check_arrays(arrays, {name: (x.shape, x.dtype) for name, x in self.network.named(moment).items()})
             self.network.restore(moment, arrays)
 
     def use(self, formula: str) -> None:
@@ -63,9 +73,9 @@ class Descent:
             self._reset(formula)
 
     def _reset(self, formula: str) -> None:
-        layout, count = self.network.layout, moment_count(RULES[formula])
+        layout = self.network.layout
         self.formula, self.steps = formula, 0
-        self.moments = aligned_zeros((count, layout.size), layout.dtype)
+        self.moments = aligned_zeros((moment_count(RULES[formula]), layout.size), layout.dtype)
 
 
 class Course:

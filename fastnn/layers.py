@@ -1,6 +1,7 @@
 """Layers: frozen descriptions. Their weights live in the model."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ SMALLEST_EPSILON = 1e-30  # float32 must not flush it to zero
 
 
 class Layer:
+    names: ClassVar[tuple[str, ...]] = ()  # of its arrays, in saved files
+
     def stages(self, inputs: int, index: int) -> list[Stage]:
         """What a backend computes for this layer, at position `index` in its model."""
         return []
@@ -39,6 +42,8 @@ class Dense(Layer):
     l1: float = 0.0
     l2: float = 0.0
     trainable: bool = True
+
+    names = ("weights", "bias")
 
     def __post_init__(self) -> None:
         settle(
@@ -96,6 +101,8 @@ class BatchNorm(Layer):
 
     momentum: float = 0.99
     epsilon: float = 1e-3
+
+    names = tuple(row.name.lower() for row in NormRow)
 
     def __post_init__(self) -> None:
         settle(

@@ -40,7 +40,6 @@ def evaluate(
         elif is_classifier:
             correct += np.count_nonzero((outputs >= 0.5) == (targets >= 0.5)) / network.outputs
         else:
-            outputs = data.target_scaling.undo(outputs) if data.target_scaling else outputs
             errors = np.subtract(outputs, targets, dtype=np.float64)
             squared_errors += np.einsum("ij,ij->j", errors, errors)
         if kind == "poisson":

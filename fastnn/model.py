@@ -2,21 +2,28 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastnn_kernels.plan.layout import NormRow
+from fastnn_kernels.plan.stages import Elementwise
 
-from .arguments import count, optional_count
+from . import state, storage
+from .arguments import count, needing_extra, optional_count
 from .backends.protocol import Dataset
 from .data.sparse import is_sparse, sparse_table
-from .data.tables import cell, check_names, column_names, feature_table, real_array
+from .data.tables import check_names, column_names, feature_table, first_where, real_array
 from .layers import Activation, BatchNorm, Dense, Dropout, Layer
 from .network import Network
 from .scalers import Scaler, Statistics, TargetScale
 from .summary import summary_table
+
+if TYPE_CHECKING:
+    from fastnn_kernels.cpu.embedding import Predictor
+
+MOST_LAYERS = 10_000
 
 
 class Sequential:
@@ -38,9 +45,7 @@ class Sequential:
         seed: int | None = None,
         dtype: DTypeLike = "float32",
     ) -> None:
-        if dtype is None or dtype not in ("float32", "float64", np.float32, np.float64, float):
-            raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}')
-        self._dtype = np.dtype(dtype)
+        self._dtype = _real_dtype("dtype", dtype)
         self._seed = secrets.randbits(63) if seed is None else count("seed", seed, 0)
         self._inputs = optional_count("inputs", inputs)
         self._layers: tuple[Layer, ...] = ()
@@ -70,6 +75,8 @@ class Sequential:
         """Appends a layer. Those before it keep their weights."""
         if not isinstance(layer, Layer):
             raise TypeError(f"{layer!r} is not a layer, such as fastnn.Dense(10)")
+        if len(self._layers) == MOST_LAYERS:
+            raise ValueError(f"a model has at most {MOST_LAYERS:,} layers")
         if self._layers and isinstance(self._layers[-1], TargetScale):
             raise ValueError("TargetScale must be the last layer")
         if self._layers and isinstance(layer, Scaler) and not isinstance(layer, TargetScale):
@@ -78,7 +85,7 @@ class Sequential:
             new = Network((*self._layers, layer), old.layout.inputs, self._dtype)
             new.initialize(self._seed)
             new.restore(new.parameters, old.export(old.parameters))
-            new.statistics |= old.statistics
+            new.set_statistics(old.statistics)
             new.feature_names, self._network = old.feature_names, new
         self._layers += (layer,)
 
@@ -86,20 +93,42 @@ class Sequential:
         self, X: ArrayLike, *, layer: int | None = None, device: str = "cpu", threads: int | None = None
     ) -> np.ndarray:
         """The (rows, units) output of the last layer, or of `layers[layer]`."""
+        network = self._network
+        if network is not None and (shortcut := network.shortcut) is not None and layer is None and device == "cpu":
+            unlimited = threads is None or (type(threads) is int and threads > 0)
+            if unlimited and (outputs := shortcut.predict(X)) is not None:
+                return outputs
+
         features, network = self._features(X, "X")
         index = len(self._layers) - 1
         if layer is not None:
             if count("layer", layer, -len(self._layers)) > index:
                 raise ValueError(f"layer is {layer}, but the model's layers are 0 to {index}")
             index = layer % len(self._layers)
-        data = network.scaled(Dataset(features), targets=index == network.target_scaler)
-        backend, threads = network.backend(device), optional_count("threads", threads)
-        outputs, _ = backend.open(data).infer(network.depths[index + 1], None, threads)
-        if np.isnan(outputs.max()):
-            row = int(np.isnan(outputs).any(1).argmax())
-            raise ValueError(f"{cell('X', (row,))} overflows {self._dtype} inside the network, which gives NaN")
+        threads, depth = optional_count("threads", threads), network.depths[index + 1]
+        outputs, spoilt_row = network.predict(features, depth, device, threads, unscale=index == network.target_scaler)
+        if spoilt_row is not None:
+            raise ValueError(f"X[{spoilt_row}] overflows {self._dtype} inside the network, which gives NaN")
         self._adopt(network)
-        return data.target_scaling.undo(outputs) if data.target_scaling else outputs
+        return outputs
+
+    def input_gradient(self, X: ArrayLike, *, device: str = "cpu", threads: int | None = None) -> np.ndarray:
+        """Each of `predict`'s outputs differentiated by each input, in your units: (rows, outputs, inputs)."""
+        features, network = self._features(X, "X")
+        scaling, target_scaling = network.scalings()
+        session = network.backend(device).open(Dataset(features, feature_scaling=scaling))
+        gradient = session.differentiate(optional_count("threads", threads))
+        if any(isinstance(stage, Elementwise) and stage.formula == "threshold" for stage in network.layout.stages):
+            gradient.fill(0)  # only training passes a slope through it
+        with np.errstate(over="ignore"):
+            if target_scaling:
+                gradient = gradient / target_scaling.factor[:, None]
+            if scaling:
+                gradient *= scaling.factor
+        if (index := first_where(gradient, lambda block: ~np.isfinite(block))) is not None:
+            raise ValueError(f"the gradient at X[{index[0]}] overflows {self._dtype}")
+        self._adopt(network)
+        return gradient
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies, layer by layer, in Keras's order.
@@ -140,8 +169,30 @@ class Sequential:
                     changes.append((network.arrays(network.parameters)[index][NormRow.MASS], np.ones(1)))
         for view, array in changes:
             view[...] = array
-        network.statistics |= statistics
+        network.set_statistics(statistics)
         self._adopt(network)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a file for `fastnn.load`. If this fails or is killed, an earlier file there stays whole."""
+        storage.write(path, self.__getstate__())
+
+    def to_onnx(self, path: storage.PathLike, *, input_dtype: DTypeLike | None = None) -> None:
+        """Writes `predict` as an ONNX graph from "X" to "Y". Needs the `onnx` extra.
+
+        "X" has the model's dtype, unless `input_dtype` is given.
+        """
+        with needing_extra("onnx", "to_onnx"):
+            from .export import onnx_bytes
+
+        dtype = self._dtype if input_dtype is None else _real_dtype("input_dtype", input_dtype)
+        storage.replace_file(path, onnx_bytes(self._built(), dtype))
+
+    def to_numba(self) -> "Predictor":
+        """A copy of the model that `@njit` code can call on one row, as `predictor.predict(x, out)`."""
+        from fastnn_kernels.cpu.embedding import Predictor
+
+        network = self._built()
+        return Predictor(network.layout, network.parameters, *network.scalings())
 
     def summary(self) -> None:
         """Prints each layer's width and number of parameters. `str(model)` is the same table."""
@@ -154,19 +205,27 @@ class Sequential:
         return f"Sequential({list(self._layers)}, inputs={self._inputs}, seed={self._seed}, dtype='{self._dtype}')"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"layers": self._layers, "inputs": self._inputs, "seed": self._seed, "dtype": self._dtype.name}
-        if (network := self._network) is None:
-            return state
-        statistics = {index: tuple(pair) for index, pair in network.statistics.items()}
-        return state | {"built": (network.export(network.parameters), statistics, network.feature_names)}
+        kept: dict[str, Any] = {
+            "layers": self._layers,
+            "inputs": self._inputs,
+            "seed": self._seed,
+            "dtype": self._dtype.name,
+        }
+        if self._layers and self._inputs:
+            network = self._built()
+            kept |= {"columns": network.feature_names, "arrays": state.network_arrays(network)}
+        return {"version": state.VERSION} | kept
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Sequential.__init__(self, state["layers"], inputs=state["inputs"], seed=state["seed"], dtype=state["dtype"])
-        if "built" in state:
-            network = self._network = Network(self._layers, state["inputs"], self._dtype)
-            arrays, statistics, network.feature_names = state["built"]
-            network.restore(network.parameters, arrays)
-            network.statistics = {index: Statistics(*map(np.array, pair)) for index, pair in statistics.items()}
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        state.check_version(kept)
+        seed = count("seed", kept["seed"], 0)
+        Sequential.__init__(self, kept["layers"], inputs=kept["inputs"], seed=seed, dtype=kept["dtype"])
+        if self._layers and self._inputs:
+            self._network = state.restored_network(self._layers, self._inputs, self._dtype, kept["arrays"])
+            if (columns := kept["columns"]) is not None:
+                if len(columns) != self._inputs or not all(isinstance(name, str) for name in columns):
+                    raise ValueError(f"its column names are not {self._inputs} strings")
+                self._network.feature_names = tuple(columns)
 
     # What follows is for the rest of the package.
 
@@ -213,3 +272,21 @@ class Sequential:
             if isinstance(layer, BatchNorm) or (isinstance(layer, Dropout) and layer.rate):
                 return type(layer).__name__
         return "identity"
+
+
+def load(path: storage.PathLike) -> Sequential:
+    """The model in a file that `Sequential.save` or `Trainer.save` wrote. Loading runs no code from the file."""
+    with storage.reading(path) as kept:
+        return restored(kept.get("model", kept))
+
+
+def restored(kept: dict[str, Any]) -> Sequential:
+    model = Sequential.__new__(Sequential)
+    model.__setstate__(kept)
+    return model
+
+
+def _real_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    if dtype is None or dtype not in ("float32", "float64", np.float32, np.float64, float):
+        raise ValueError(f'{name} must be "float32" or "float64", not {dtype!r}')
+    return np.dtype(dtype)

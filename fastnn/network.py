@@ -1,8 +1,9 @@
 """A model's layers, built for a number of inputs: their parameters and their scalers' statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fastnn_kernels.plan.stages import Affine, Stage
 
 from .backends import backend_class
 from .backends.protocol import Backend, Dataset, Scaling
+from .backends.shortcuts import PredictionShortcut
 from .layers import BatchNorm, Layer
 from .scalers import Scaler, Statistics, TargetScale
 
@@ -27,24 +29,31 @@ def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, index)))
 
 
+def laid_out(layers: Sequence[Layer], inputs: int, dtype: np.dtype) -> tuple[Layout, list[int]]:
+    """The layout, and how many stages come before each layer and then in all. This allocates nothing."""
+    stages, depths = list[Stage](), [0]
+    for index, layer in enumerate(layers):
+        stages += layer.stages(stages[-1].width if stages else inputs, index)
+        depths.append(len(stages))
+    return Layout(inputs, stages, dtype), depths
+
+
 class Network:
     def __init__(self, layers: Sequence[Layer], inputs: int, dtype: np.dtype) -> None:
         self.layers = tuple(layers)
-        stages: list[Stage] = []
-        self.depths = [0]  # how many stages come before each layer, and then in all
-        for index, layer in enumerate(layers):
-            stages += layer.stages(stages[-1].width if stages else inputs, index)
-            self.depths.append(len(stages))
-        self.layout = Layout(inputs, stages, dtype)
-        self.outputs = self.layout.width(len(stages))
+        self.layout, self.depths = laid_out(layers, inputs, dtype)
+        self.outputs = self.layout.width(self.depths[-1])
         self.parameters = aligned_zeros(self.layout.size, dtype)
 
         self.scalers = {index: layer for index, layer in enumerate(layers) if isinstance(layer, Scaler)}
         self.input_scaler = next((i for i, layer in self.scalers.items() if not isinstance(layer, TargetScale)), None)
         self.target_scaler = next((i for i, layer in self.scalers.items() if isinstance(layer, TargetScale)), None)
-        self.statistics: dict[int, Statistics] = {
-            index: given for index, layer in self.scalers.items() if (given := layer.given(self.width(index)))
-        }
+        self.statistics: dict[int, Statistics] = {}
+        self.revision = 0  # of the statistics
+        self.shortcut: PredictionShortcut | None = None
+        self.set_statistics(
+            {index: given for index, layer in self.scalers.items() if (given := layer.given(self.width(index)))}
+        )
         self.normalizes_batches = any(isinstance(layer, BatchNorm) for layer in layers)
         self.feature_names: tuple[str, ...] | None = None
         self._backends: dict[str, Backend] = {}
@@ -54,6 +63,11 @@ class Network:
         for index, (layer, arrays) in enumerate(zip(self.layers, self.arrays(self.parameters), strict=True)):
             if arrays:
                 layer.initialize(arrays, generator(seed, Stream.WEIGHTS, index))
+
+    def set_statistics(self, statistics: Mapping[int, Statistics]) -> None:
+        if statistics:
+            self.statistics |= statistics
+            self.revision, self.shortcut = self.revision + 1, None
 
     def width(self, layer: int) -> int:
         """Of a layer's output."""
@@ -68,14 +82,24 @@ class Network:
         """The views that users see: all but a batch norm's mass."""
         return [arrays[: NormRow.MASS] for arrays in self.arrays(self.parameters)]
 
-    def export(self, buffer: np.ndarray) -> list[np.ndarray]:
-        """A buffer as plain arrays, with no trace of its layout."""
-        return [np.array(array, order="C") for arrays in self.arrays(buffer) for array in arrays]
+    def named(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
+        """The same views, by names such as "2.weights"."""
+        by_layer = enumerate(zip(self.layers, self.arrays(buffer), strict=True))
+        return {
+            f"{i}.{name}": view
+            for i, (layer, views) in by_layer
+            for name, view in zip(layer.names, views, strict=False)
+        }
 
-    def restore(self, buffer: np.ndarray, exported: list[np.ndarray]) -> None:
+    def export(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
+        """A buffer as plain arrays, with no trace of its layout."""
+        return {name: np.array(view, order="C") for name, view in self.named(buffer).items()}
+
+    def restore(self, buffer: np.ndarray, exported: Mapping[str, np.ndarray]) -> None:
         """Fills a buffer from `export`, perhaps of a network with fewer layers."""
-        for view, array in zip((array for arrays in self.arrays(buffer) for array in arrays), exported, strict=False):
-            view[...] = array
+        views = self.named(buffer)
+        for name, array in exported.items():
+            views[name][...] = array
 
     def penalty(self, backend: Backend) -> float:
         total = 0.0
@@ -92,6 +116,25 @@ class Network:
             return data
         target_scaling = self._scaling(self.target_scaler) if targets else None
         return data._replace(feature_scaling=self._scaling(self.input_scaler), target_scaling=target_scaling)
+
+    def scalings(self) -> tuple[Scaling | None, Scaling | None]:
+        """Of the features, and of the targets."""
+        return self._scaling(self.input_scaler), self._scaling(self.target_scaler)
+
+    def predict(
+        self, features: Any, depth: int, device: str, threads: int | None, *, unscale: bool
+    ) -> tuple[np.ndarray, int | None]:
+        """The outputs of the first `depth` stages, for checked features; and the first row that has a NaN."""
+        if device == "cpu" and depth == self.depths[-1] and unscale == (self.target_scaler is not None):
+            shortcut = self.shortcut = self.shortcut or PredictionShortcut(
+                self.layout, self.parameters, self.scalings()
+            )
+            if (outputs := shortcut.predict(features)) is not None:
+                return outputs, None
+        outputs, loss = (
+            self.backend(device).open(self.scaled(Dataset(features), targets=unscale)).infer(depth, None, threads)
+        )
+        return outputs, int(np.isnan(outputs).any(1).argmax()) if np.isnan(loss) else None
 
     def backend(self, device: str) -> Backend:
         if device not in self._backends:

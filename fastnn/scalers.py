@@ -31,6 +31,12 @@ class Statistics(NamedTuple):
 
 
 class Scaler(Layer):
+    names = Statistics._fields
+
+    @property
+    def is_given(self) -> bool:
+        return None not in vars(self).values()
+
     def given(self, width: int) -> Statistics | None:
         raise NotImplementedError
 

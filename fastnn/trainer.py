@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from . import losses, metrics, optimizers, preparation
+from . import losses, metrics, optimizers, preparation, state, storage
 from .arguments import count, flag, optional_count
 from .backends import backend_class
 from .backends.work import serve
@@ -16,11 +16,14 @@ from .fitting import Callback, run_epochs
 from .history import History
 from .layers import BatchNorm
 from .losses import LossLike
-from .model import Sequential
+from .model import Sequential, restored
 from .network import Network
+from .online import Learner
 from .optimizers import Optimizer
 from .progress import Progress
 from .scalers import TargetScale
+
+_PLACEMENT = ("device", "threads")  # which a pickle keeps, and a file does not
 
 
 class Trainer:
@@ -54,6 +57,8 @@ class Trainer:
         self.loss, self.optimizer = losses.checked(loss), optimizers.checked(optimizer)
         self.batch_size, self.shuffle, self.device, self.threads = batch_size, shuffle, device, threads
         self._descent: Descent | None = None
+        self._learner: Learner | None = None
+        self._learner_state: tuple[Any, ...] = ()  # what it was made for
         self._settings(outputs=1)
         if model.layers:
             losses.check_fits(self.loss, model._last_activation(), isinstance(model.layers[-1], TargetScale))
@@ -61,6 +66,12 @@ class Trainer:
     @property
     def model(self) -> Sequential:
         return self._model
+
+    @property
+    def epochs_trained(self) -> int:
+        """Over all calls of `fit`, including those before a checkpoint."""
+        descent = self._current_descent()
+        return descent.epochs if descent else 0
 
     def fit(
         self,
@@ -92,7 +103,7 @@ class Trainer:
         data, held_out, network = preparation.for_fit(self._model, loss, X, y, sample_weight, class_weight, validation)
         preparation.check_trainable(network, data.rows)
         settings = self._settings(network.outputs)
-        network.statistics |= preparation.missing_statistics(network, data)
+        network.set_statistics(preparation.missing_statistics(network, data))
 
         def settings_now() -> Settings:
             if self._model._network is not network:
@@ -115,9 +126,25 @@ class Trainer:
 
     def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """One update, with these rows as the batch. Returns their loss before it."""
+        network, learner = self._model._network, self._learner
+        state_now = (self.loss, self.optimizer, self.device, network, network and network.revision)
+        if state_now != self._learner_state:
+            learner = None
+        elif learner and sample_weight is None and learner.checks_targets and (loss := learner.step(X, y)) is not None:
+            return loss
+
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
         preparation.check_trainable(network, data.rows)
         data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
+        # A change of rule takes the long way, which can undo it.
+        descent = self._current_descent()
+        if self.device == "cpu" and descent and descent.formula == settings.rule.formula:
+            if not (learner and learner.serves(data.form.labels)):
+                learner = Learner(descent, settings, data.form.labels)
+                self._learner, self._learner_state = learner, (*state_now[:3], network, network.revision)
+            if (loss := learner.step(data.features, data.targets, data.weights)) is not None:
+                network.feature_names = network.feature_names or column_names(X)
+                return loss
         course = Course(self._begin(network, X), self.device, data)
         try:
             return serve(course.advance(settings, "this step"), self.threads)[0]
@@ -134,20 +161,44 @@ class Trainer:
         self._model._adopt(network)
         return figures
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {
-            name: getattr(self, name) for name in ("loss", "optimizer", "batch_size", "shuffle", "device", "threads")
-        }
-        if (descent := self._descent) is not None and descent.network is self._model._network:
-            state["descent"] = descent.export()
-        return state | {"model": self._model}
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a checkpoint, from which `Trainer.load` resumes bit for bit. It does not name a device."""
+        kept = {name: value for name, value in self.__getstate__().items() if name not in _PLACEMENT}
+        storage.write(path, kept | {"model": self._model.__getstate__()})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        self._model, self._descent, saved = state.pop("model"), None, state.pop("descent", None)
-        vars(self).update(state)
-        if saved is not None:
-            self._begin(self._model._built()).restore(saved)
+    @classmethod
+    def load(cls, path: storage.PathLike, *, device: str = "cpu", threads: int | None = None) -> Self:
+        """The trainer in a file that `save` wrote. Loading runs no code from the file."""
+        trainer, placement = cls.__new__(cls), {"device": device, "threads": optional_count("threads", threads)}
+        backend_class(device)
+        with storage.reading(path) as kept:
+            if "model" not in kept:
+                raise ValueError("it holds a model and no trainer; use fastnn.load")
+            trainer.__setstate__(kept | placement | {"model": restored(kept["model"])})
+        return trainer
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {name: getattr(self, name) for name in _PLACEMENT}
+        kept |= {"loss": losses.checked(self.loss), "optimizer": optimizers.checked(self.optimizer)}
+        kept |= {"batch_size": optional_count("batch_size", self.batch_size), "shuffle": flag("shuffle", self.shuffle)}
+        descent = self._current_descent()
+        return {"version": state.VERSION, "model": self._model, "descent": descent and descent.export()} | kept
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        state.check_version(kept)
+        self._model, self._descent, self._learner, self._learner_state = kept["model"], None, None, ()
+        self.loss, self.optimizer = losses.checked(kept["loss"]), optimizers.checked(kept["optimizer"])
+        self.batch_size, self.shuffle = (
+            optional_count("batch_size", kept["batch_size"]),
+            flag("shuffle", kept["shuffle"]),
+        )
+        vars(self).update({name: kept[name] for name in _PLACEMENT})
+        if kept["descent"] is not None:
+            self._begin(self._model._built()).restore(kept["descent"])
+
+    def _current_descent(self) -> Descent | None:
+        """None before training, and after a layer was added."""
+        return self._descent if self._descent and self._descent.network is self._model._network else None
 
     def _settings(self, outputs: int) -> Settings:
         """The attributes as they are now, checked."""
@@ -169,6 +220,5 @@ class Trainer:
         """Called once every argument is known to be good."""
         self._model._adopt(network)
         network.feature_names = network.feature_names or column_names(X)
-        if self._descent is None or self._descent.network is not network:
-            self._descent = Descent(network, self._model.seed)
+        self._descent = self._current_descent() or Descent(network, self._model.seed)
         return self._descent

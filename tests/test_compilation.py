@@ -12,12 +12,13 @@ SHUFFLE = """
 """
 
 
-def test_after_one_fit_nothing_else_compiles():
+def test_after_one_fit_and_prediction_nothing_else_compiles():
     source = """
         import numpy as np, fastnn as f, sys
         from numba.core import event
         X, y = np.ones((40, 3), np.float32), np.zeros(40, int)
-        f.Trainer(f.Sequential([f.Dense(1)]), "mse", "sgd").fit(X, y, epochs=1)
+        (first := f.Trainer(f.Sequential([f.Dense(1)]), "mse", "sgd")).fit(X, y, epochs=1)
+        first.model.predict(X)
         with event.install_recorder("numba:compile") as compiled:
             layers = [f.MinMax(), f.Dense(33, "gelu"), f.BatchNorm(), f.Dropout(0.1), f.Dense(2, "softmax", l1=0.1)]
             trainer = f.Trainer(f.Sequential(layers), "cross_entropy", "adam", batch_size=None)

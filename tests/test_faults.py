@@ -150,7 +150,7 @@ def test_many_models_use_no_more_memory_and_compile_nothing():
         for width in widths:
             classifier(Dense(1 + width % 50, "tanh"), BatchNorm(), Dropout(0.1)).fit(X, y, epochs=1)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], len(interpreter.run.signatures)
+        return tracemalloc.get_traced_memory()[0], interpreter.loop.cache_info().misses
 
     tracemalloc.start()
     try:

@@ -15,7 +15,7 @@ def assert_matches_finite_differences(layers, loss):
     rng = np.random.default_rng(0)
     model = fastnn.Sequential(layers, seed=0, dtype="float64")
     data, network = preparation.examples(model, loss, *examples(9, 5, 3, loss), rng.uniform(0, 2, 9))
-    network.statistics |= preparation.missing_statistics(network, data)
+    network.set_statistics(preparation.missing_statistics(network, data))
     by_stage = network.layout.views(network.parameters)
     for arrays in by_stage:
         for array in arrays[:2]:

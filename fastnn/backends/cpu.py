@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from fastnn_kernels.cpu import routines
 from fastnn_kernels.cpu import threads as teams
-from fastnn_kernels.cpu.job import SparseRows
+from fastnn_kernels.cpu.job import SparseRows, Table
+from fastnn_kernels.cpu.routines import Routine, address
 from fastnn_kernels.cpu.shuffle import Shuffler
-from fastnn_kernels.cpu.workspace import HostMemory, Workspace, address, table
-from fastnn_kernels.plan import batching, programs
+from fastnn_kernels.cpu.workspace import Workspace, table
 from fastnn_kernels.plan.layout import Layout
-from fastnn_kernels.plan.ops import optimizer_record
-from fastnn_kernels.plan.stages import Form, Objective
+from fastnn_kernels.plan.stages import Objective
 
 from ..data.sparse import SparseTable
 from .host import HostEngine, require_host
@@ -32,28 +32,19 @@ class Engine(HostEngine):
 
     def __init__(self, layout: Layout, parameters: np.ndarray) -> None:
         super().__init__(layout, parameters)
-        self._training: dict[Hashable, Workspace] = {}
+        self.training_workspace = functools.lru_cache(KEPT_TRAINING_WORKSPACES)(
+            functools.partial(Workspace, parameters=parameters)
+        )
         self._idle: dict[Hashable, list[Workspace]] = defaultdict(list)
 
     def open(self, data: Dataset, beside: Any = None) -> "Session":
         require_host(data)
         return Session(self, data)
 
-    def training_workspace(self, form: Form, objective: Objective, batch_rows: int) -> Workspace:
-        key = (form, objective, batch_rows)
-        if key not in self._training:
-            if len(self._training) == KEPT_TRAINING_WORKSPACES:
-                del self._training[next(iter(self._training))]
-            memory, cut = HostMemory(self.parameters), batching.for_training(self.layout, form, batch_rows)
-            self._training[key] = Workspace(memory, programs.training_step(self.layout, memory, cut, form, objective))
-        return self._training[key]
-
-    def borrow(self, form: Form, depth: int | None, objective: Objective | None) -> Workspace:
+    def borrow(self, make_routine: Callable[..., Routine], *purpose: Any) -> Workspace:
         """A workspace for inference that no other thread has, until it is given back."""
-        if (workspace := teams.take(self._idle[form, depth, objective])) is not None:
-            return workspace
-        memory, rows = HostMemory(self.parameters), batching.inference_rows(self.layout, form)
-        return Workspace(memory, programs.inference(self.layout, memory, rows, form, depth, objective))
+        idle = teams.take(self._idle[make_routine, *purpose])
+        return idle or Workspace(make_routine(self.layout, *purpose), self.parameters)
 
     def give_back(self, workspace: Workspace, *key: Hashable) -> None:
         self._idle[key].append(workspace)
@@ -88,24 +79,34 @@ class Session:
         return self._engine.outcome(total / self._data.rows, plan)
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
-        engine, rows, key = self._engine, self._data.rows, (self._form, depth, objective)
-        outputs = np.empty((rows, 0 if depth is None else engine.layout.width(depth)), engine.layout.dtype)
-        tables = self._tables | {"outputs": address(outputs)}
+        layout, rows, scaling = self._engine.layout, self._data.rows, self._data.target_scaling
+        outputs = np.empty((rows, 0 if depth is None else layout.width(depth)), np.float64 if scaling else layout.dtype)
+        key = (routines.for_inference, self._form, depth, objective)
+        return outputs, self._run_tasks(key, table(outputs, *scaling or ()), outputs, threads) / rows
 
-        # Tasks are cut by size alone and summed in order, so the loss is the same on any number of threads.
+    def differentiate(self, threads: int | None) -> np.ndarray:
+        layout, rows = self._engine.layout, self._data.rows
+        outputs = np.empty((rows, layout.width(len(layout.stages)), layout.inputs), layout.dtype)
+        self._run_tasks((routines.for_derivatives, self._form), table(outputs.reshape(rows, -1)), outputs, threads)
+        return outputs
+
+    def _run_tasks(self, key: tuple[Any, ...], outputs: Table, holding: object, threads: int | None) -> float:
+        """Tasks are cut by size alone and summed in order, so the loss is the same on any number of threads."""
+        engine, rows = self._engine, self._data.rows
         first = engine.borrow(*key)
-        chunks, task_chunks = -(-rows // first.program.batching.chunk_rows), max(1, int(TASK_FLOPS / first.tick_flops))
+        chunks = -(-rows // first.routine.batching.chunk_rows)
+        task_chunks = max(1, int(TASK_FLOPS / first.routine.tick_flops))
         pending, losses = list(range(0, chunks, task_chunks))[::-1], {}
 
-        def work(member: int) -> None:
+        def work(member: int, holding: object = holding) -> None:
             workspace = engine.borrow(*key) if member else first
-            job = workspace.job(rows, 1, rows, chunks, **tables)
+            job = workspace.job(rows, 1, rows, chunks, **self._tables, outputs=outputs)
             while (start := teams.take(pending)) is not None:
                 losses[start] = workspace.run_alone(job, start, min(chunks, start + task_chunks))
             engine.give_back(workspace, *key)
 
         teams.run_team(min(len(pending), threads or self._cores) if len(pending) > 1 else 1, work, pending.clear)
-        return outputs, sum(losses[start] for start in sorted(losses)) / rows
+        return sum(losses[start] for start in sorted(losses))
 
     @functools.cached_property
     def _cores(self) -> int:
@@ -117,22 +118,19 @@ class Session:
 
     def _prepare(self, plan: Pass) -> None:
         rows, tables = self._data.rows, self._tables
-        self._workspace = workspace = self._engine.training_workspace(
-            self._form, plan.objective, plan.largest_batch(rows)
-        )
+        routine = routines.for_training(self._engine.layout, self._form, plan.objective, plan.largest_batch(rows))
+        self._workspace = workspace = self._engine.training_workspace(routine)
         self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
         if plan.order is not None:
             tables = tables | {"order": address(self._shuffler.order)}
-        chunks = workspace.program.batching.chunks
-        self._ticks = plan.batches * workspace.program.sweeps * chunks
-        to_moments = address(plan.moments) // plan.moments.itemsize - workspace.memory.parameters
+        self._ticks = plan.batches * routine.sweeps * routine.batching.chunks
         self._job = workspace.job(
             rows,
             plan.batches,
             plan.batch_rows,
-            chunks,
+            routine.batching.chunks,
             **tables,
-            optimizer=optimizer_record(plan.rule, to_moments, plan.moments.shape[1]),
+            optimizer=workspace.optimizer(plan.rule, plan.moments),
             rates=address(self._rates),
             rate_step=len(plan.rates) > 1,
             noise_key=plan.noise_key,

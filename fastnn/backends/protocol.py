@@ -18,12 +18,6 @@ class Scaling(NamedTuple):
     offset: np.ndarray
     factor: np.ndarray
 
-    def undo(self, scaled: np.ndarray) -> np.ndarray:
-        """In float64, since float32 would round a small spread away beside a large offset."""
-        values = scaled / self.factor
-        values += self.offset
-        return values
-
 
 class Dataset(NamedTuple):
     """The user's own arrays, and which of their rows to use."""
@@ -47,6 +41,13 @@ class Dataset(NamedTuple):
         assert self.targets is not None
         rows = slice(None) if self.subset is None else self.subset
         return self.targets[rows], None if self.weights is None else self.weights[rows]
+
+
+def delivered(outputs: np.ndarray, loss: float, scaling: Scaling | None) -> tuple[np.ndarray, float]:
+    """What `Session.infer` returns, from the network's own outputs."""
+    if outputs.size and np.isnan(outputs.max()):
+        loss = np.nan
+    return outputs / scaling.factor + scaling.offset if scaling and outputs.size else outputs, loss
 
 
 class Pass(NamedTuple):
@@ -81,8 +82,13 @@ class Session(Protocol):
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
         """The outputs of the first `depth` stages, and the mean loss.
 
-        Without a `depth` the outputs have no columns, and without an `objective` the loss is 0.
+        The outputs have the dataset's target scaling undone, in float64, since float32 would round a small
+        spread away beside a large offset. Without a `depth` they have no columns, and without an `objective`
+        the loss is 0. A NaN among them makes the loss NaN.
         """
+
+    def differentiate(self, threads: int | None) -> np.ndarray:
+        """The (rows, outputs, inputs) derivatives at inference, with no account of any scaling."""
 
 
 class Backend(Protocol):

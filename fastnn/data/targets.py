@@ -1,5 +1,6 @@
 """Targets, and the weights of rows."""
 
+import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -10,6 +11,16 @@ from ..arguments import number
 from .tables import cell, first_where, real_array
 
 PROBABILITY_TOLERANCE = 1e-3
+_PROBABILITIES = (0, 1, "labels or probabilities between 0 and 1")
+_RANGES = {
+    "poisson": (0, math.inf, "counts of 0 or more"),
+    "binary_cross_entropy": _PROBABILITIES,
+    "cross_entropy": _PROBABILITIES,
+}
+
+
+def target_limits(loss: str, labels: bool, outputs: int) -> tuple[float, float]:
+    return (0, outputs - 1) if labels else _RANGES.get(loss, (-math.inf, math.inf))[:2]
 
 
 def target_table(values: Any, name: str, rows: int, loss: str, outputs: int, dtype: np.dtype | None) -> np.ndarray:
@@ -24,15 +35,10 @@ def target_table(values: Any, name: str, rows: int, loss: str, outputs: int, dty
         return _labels(table[:, 0], name, outputs)
     if table.shape[1] != outputs:
         raise ValueError(f"{name} has {table.shape[1]} column(s), but the last layer has {outputs} unit(s)")
-
-    def refuse(test: Any, reason: str) -> None:
-        if (index := first_where(array, test)) is not None:
+    if loss in _RANGES:
+        low, high, reason = _RANGES[loss]
+        if (index := first_where(array, lambda y: (y < low) | (y > high))) is not None:
             raise ValueError(f"{cell(name, index)} is {array[index]}, but {loss!r} needs {reason}")
-
-    if loss == "poisson":
-        refuse(lambda y: y < 0, "counts of 0 or more")
-    elif loss in ("binary_cross_entropy", "cross_entropy"):
-        refuse(lambda y: (y < 0) | (y > 1), "labels or probabilities between 0 and 1")
     if loss == "cross_entropy":
         index = first_where(table, lambda y: abs(y.sum(1, np.float64) - 1) > PROBABILITY_TOLERANCE)
         if index is not None:

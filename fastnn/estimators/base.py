@@ -11,16 +11,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastnn_kernels.plan.stages import Objective
 
 from ..backends.protocol import Dataset
+from ..backends.shortcuts import from_list
 from ..data.sparse import is_sparse, sparse_table
 from ..data.tables import all_finite, for_many_passes, real_array
 from ..data.targets import sample_weights
 from ..preparation import check_trainable
 from . import conversion
+from .incremental import Increments
 from .lbfgs import fit_lbfgs
 from .parameters import Parameters, invalid_parameters
 from .perceptron import Architecture, Perceptron
 from .problem import Problem
-from .stochastic import Standing, StochasticFit
+from .records import Standing
+from .stochastic import StochasticFit
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -34,6 +37,7 @@ class Targets(NamedTuple):
 class BaseMLP(Parameters):
     _original: ClassVar[type]  # scikit-learn's class of the same name
     _seen: tuple[float, int]  # the total weight and the number of the rows trained on
+    _increments: Increments | None = None
 
     def fit(
         self,
@@ -70,6 +74,7 @@ class BaseMLP(Parameters):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
+        state.pop("_increments", None)
         if "_perceptron" in state:
             state |= {"_perceptron": self._current(), "_standing": dataclasses.asdict(self._standing)}
             del state["coefs_"], state["intercepts_"]  # views, which would come back as copies
@@ -108,6 +113,8 @@ class BaseMLP(Parameters):
     def _fit(
         self, X: Any, y: Any, sample_weight: Any, *, validation: Any = None, incremental: bool = False, **known: Any
     ) -> Self:
+        if incremental and sample_weight is None and self._increments and self._increments.learn(self, X, y):
+            return self
         with invalid_parameters(self):
             self._check_parameters()
             stream = self._random_stream()
@@ -123,12 +130,15 @@ class BaseMLP(Parameters):
             {name: x for name, x in vars(self).items() if not (first and _is_fitted_attribute(name))}, **known
         )
         problem = draft._prepare(X, y, sample_weight, validation, stream, first=first, incremental=incremental)
+        vars(draft).pop("_increments", None)
         self.__dict__ = vars(draft)
 
         if self.solver == "lbfgs":
             fit_lbfgs(self, self._perceptron, problem)
         else:
-            StochasticFit(self, self._perceptron, problem, stream).run(incremental=incremental)
+            (fit := StochasticFit(self, self._perceptron, problem, stream)).run(incremental=incremental)
+            if incremental and Increments.suit(self):
+                self._increments = Increments(self, fit.settings, problem.data.form.labels)
         return self
 
     def _prepare(
@@ -239,14 +249,28 @@ class BaseMLP(Parameters):
         return perceptron.holding(self.coefs_, self.intercepts_)
 
     def _outputs(self, X: Any, *, logits: bool = False) -> np.ndarray:
-        if not hasattr(self, "coefs_"):
+        fitted = vars(self)
+        if "coefs_" not in fitted:
             check_is_fitted(self)
+        elif (
+            not logits
+            and self.device == "cpu"
+            and "feature_names_in_" not in fitted
+            and (own := fitted.get("_perceptron"))
+        ):
+            shortcut, rows = own.network.shortcut, from_list(X) if type(X) is list else X
+            if shortcut and own.owns(self.coefs_, self.intercepts_) and (outputs := shortcut.predict(rows)) is not None:
+                return _promoted(outputs, rows)
         if not (hasattr(self, "n_features_in_") and self._is_plain(X)):
             _refuse_masks(X=X)
             X = validate_data(self, X, accept_sparse=["csr", "csc"], reset=False)
         perceptron = self._current()
         outputs = perceptron.outputs(_features(X, perceptron), self.device, self.threads, logits=logits)
-        return outputs.astype(np.promote_types(X.dtype, outputs.dtype), copy=False)
+        return _promoted(outputs, X)
+
+
+def _promoted(outputs: np.ndarray, X: Any) -> np.ndarray:
+    return outputs if outputs.dtype is X.dtype else outputs.astype(np.promote_types(X.dtype, outputs.dtype), copy=False)
 
 
 def _is_fitted_attribute(name: str) -> bool:

@@ -43,7 +43,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         """One epoch on these rows. The first call needs all the `classes`."""
         if classes is None and not hasattr(self, "classes_"):
             raise ValueError("classes must be passed on the first call to partial_fit.")
-        if classes is None or np.array_equal(classes, getattr(self, "classes_", ())):
+        if classes is None or _same_classes(classes, getattr(self, "classes_", None)):
             return self._fit(X, y, sample_weight, incremental=True, classes_=self.classes_)
         classes = unique_labels(classes)
         if not np.array_equal(classes, getattr(self, "classes_", classes)):
@@ -163,3 +163,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             if self.out_activation_ == "logistic" and self.n_outputs_ > 1
             else self.classes_
         )
+
+
+def _same_classes(given: Any, known: np.ndarray | None) -> bool:
+    """As lists, which for a few classes is several times faster than comparing arrays."""
+    return known is not None and np.asarray(given).tolist() == known.tolist()

@@ -1,5 +1,6 @@
 """The network behind a fitted estimator, and the arrays through which its user sees it."""
 
+import operator
 import zlib
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..activations import ActivationLike
-from ..backends.protocol import Dataset
 from ..data.tables import all_finite
 from ..descent import Descent
 from ..layers import Activation, BatchNorm, Dense, Dropout, Layer
 from ..network import Network
+from ..state import VERSION, check_version
 
 OUTPUT_ACTIVATIONS = {"identity": "identity", "exp": "exp", "softmax": "softmax", "logistic": "sigmoid"}
 
@@ -47,6 +48,7 @@ class Perceptron:
         self.coefs, self.intercepts = (
             [a[part] for layer, a in by_layer if isinstance(layer, Dense)] for part in (0, 1)
         )
+        self._views = (*self.coefs, *self.intercepts)
         self.norms = [arrays for layer, arrays in by_layer if isinstance(layer, BatchNorm)]
         for arrays in self.norms:
             BatchNorm().initialize(arrays, np.random.default_rng(seed))
@@ -60,15 +62,18 @@ class Perceptron:
                 array[...] = stream.uniform(-bound, bound, array.shape)
         self.seed = zlib.crc32(self.intercepts[0].tobytes())
 
+    def owns(self, coefs: Sequence[Any], intercepts: Sequence[Any]) -> bool:
+        given = (*coefs, *intercepts)
+        return len(given) == len(self._views) and all(map(operator.is_, given, self._views))
+
     def holding(self, coefs: Sequence[Any], intercepts: Sequence[Any]) -> "Perceptron":
         """This perceptron if the arrays are its own views, and otherwise a stand-in that has their values.
 
         The views are not overwritten: the user may have set one aside, to put it back later.
         """
-        given, own = [*coefs, *intercepts], [*self.coefs, *self.intercepts]
-        if len(given) == len(own) and all(a is b for a, b in zip(given, own, strict=True)):
+        if self.owns(coefs, intercepts):
             return self
-        given = [np.asarray(array) for array in given]
+        given = [np.asarray(array) for array in (*coefs, *intercepts)]
         architecture = self.architecture._replace(sizes=_sizes(given[: len(coefs)], given[len(coefs) :]))
         if self.norms and architecture != self.architecture:
             raise ValueError("with batch_norm, coefs_ must keep the shapes that were fitted")
@@ -93,8 +98,8 @@ class Perceptron:
 
     def outputs(self, features: Any, device: str, threads: int | None, *, logits: bool = False) -> np.ndarray:
         depth = len(self.network.layout.stages) - logits
-        outputs, _ = self.network.backend(device).open(Dataset(features)).infer(depth, None, threads)
-        if np.isnan(outputs.max()):
+        outputs, spoilt_row = self.network.predict(features, depth, device, threads, unscale=False)
+        if spoilt_row is not None:
             cause = "X is too large for" if all_finite(self.network.parameters) else "a weight is not finite in"
             raise ValueError(f"the prediction is NaN: {cause} this {self.architecture.dtype} network")
         return outputs
@@ -109,6 +114,7 @@ class Perceptron:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
+            "version": VERSION,
             "architecture": self.architecture._asdict(),
             "seed": self.seed,
             "arrays": self.network.export(self.network.parameters),
@@ -116,6 +122,7 @@ class Perceptron:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state)
         Perceptron.__init__(self, Architecture(**state["architecture"]), state["seed"])
         self.network.restore(self.network.parameters, state["arrays"])
         if state["descent"]:

@@ -1,6 +1,5 @@
-"""The "adam" and "sgd" solvers: scikit-learn's order of rows, schedules and stopping rule around our epochs."""
+"""The "adam" and "sgd" solvers: scikit-learn's order of rows and its validation, around our epochs."""
 
-import dataclasses
 import math
 import warnings
 from typing import Any
@@ -13,22 +12,11 @@ from ..descent import Course, Descent, DivergenceError, Settings
 from ..fitting import run_epochs
 from ..history import Epoch
 from ..optimizers import SGD, Adam
+from . import records
 from .perceptron import Perceptron
 from .problem import Problem, diverged
 
 AUTO_BATCH = 200
-ADAPTIVE_DIVISOR = 5
-LEAST_ADAPTIVE_RATE = 1e-6
-
-
-@dataclasses.dataclass
-class Standing:
-    """What one call leaves for the next."""
-
-    stale_epochs: int = 0
-    converged: bool = False
-    rate_divisor: float = 1.0  # by which the schedule has lowered learning_rate_init
-    best_validation_loss: float = math.inf
 
 
 class StochasticFit:
@@ -36,7 +24,7 @@ class StochasticFit:
 
     def __init__(self, estimator: Any, perceptron: Perceptron, problem: Problem, stream: np.random.RandomState) -> None:
         self._estimator, self._perceptron, self._problem, self._stream = estimator, perceptron, problem, stream
-        self._standing: Standing = estimator._standing
+        self._standing: records.Standing = estimator._standing
         data = problem.data
         self._order = np.arange(data.rows) if data.subset is None else data.subset.copy()
         self._best = perceptron.network.parameters.copy() if estimator.early_stopping else None
@@ -47,13 +35,13 @@ class StochasticFit:
             SGD(0, e.momentum, e.nesterovs_momentum) if e.solver == "sgd" else Adam(0, e.beta_1, e.beta_2, e.epsilon)
         )
         rule = optimizer.rule()._replace(ridge=problem.ridge)
-        self._settings = Settings(problem.objective, rule, 0.0, self._batch_rows(), False)
+        self.settings = Settings(problem.objective, rule, 0.0, self._batch_rows(), False)
 
     def run(self, *, incremental: bool) -> None:
         estimator, perceptron = self._estimator, self._perceptron
         if not incremental or perceptron.descent is None:
             perceptron.descent, self._standing.rate_divisor = Descent(perceptron.network, perceptron.seed), 1.0
-        self._begin_records(afresh=self._standing.converged and not incremental)
+        records.begin(estimator, afresh=self._standing.converged and not incremental, validates=bool(self._validation))
         course = Course(perceptron.descent, estimator.device, self._problem.data)
         try:
             epochs = 1 if incremental else estimator.max_iter
@@ -81,58 +69,18 @@ class StochasticFit:
             )
         return min(AUTO_BATCH if size == "auto" else size, rows)
 
-    def _begin_records(self, afresh: bool) -> None:
-        """Sets the attributes that this fit adds to, whatever solver and rule an earlier one had."""
-        estimator, standing, records = self._estimator, self._standing, vars(self._estimator)
-        estimator.n_iter_, standing.converged = 0, False
-        records.setdefault("loss_curve_", [])
-        if self._validation and records.get("validation_loss_curve_") is None:
-            estimator.validation_loss_curve_ = []
-        records.setdefault("validation_loss_curve_", None)
-        if afresh or records.get("best_validation_score_" if estimator.early_stopping else "best_loss_") is None:
-            standing.stale_epochs, standing.best_validation_loss = 0, math.inf
-            if estimator.early_stopping:
-                estimator.best_loss_, estimator.best_validation_score_ = None, -math.inf
-                estimator.validation_scores_ = records.get("validation_scores_") or []
-            else:
-                estimator.best_loss_, estimator.best_validation_score_ = math.inf, None
-                estimator.validation_scores_ = None
-
-    def _rate(self) -> float:
-        return float(self._estimator.learning_rate_init) / self._standing.rate_divisor
-
     def _next_settings(self) -> Settings:
         if self._estimator.shuffle:
             self._stream.shuffle(self._order)
-        return self._settings._replace(rate=self._rate(), shuffle=self._order if self._estimator.shuffle else False)
+        return self.settings._replace(
+            rate=records.rate(self._estimator), shuffle=self._order if self._estimator.shuffle else False
+        )
 
     def _judge(self, epoch: Epoch) -> None:
-        estimator, standing = self._estimator, self._standing
-        estimator.n_iter_, estimator.loss_ = epoch.number, epoch.loss + self._problem.constant
-        estimator.t_ += len(self._order)
-        estimator.loss_curve_.append(estimator.loss_)
-        self._say(f"Iteration {epoch.number}, loss = {estimator.loss_:.8f}")
-
-        gain = self._validate()
-        if not estimator.early_stopping:
-            gain = estimator.best_loss_ - estimator.loss_
-            estimator.best_loss_ = min(estimator.best_loss_, estimator.loss_)
-        standing.stale_epochs = 0 if gain >= estimator.tol else standing.stale_epochs + 1
-
-        schedule = estimator.learning_rate if estimator.solver == "sgd" else "constant"
-        if schedule == "invscaling":
-            standing.rate_divisor = (estimator.t_ + 1) ** estimator.power_t
-        if standing.stale_epochs > estimator.n_iter_no_change:
-            watched = f"Validation {estimator.stop_on}" if estimator.early_stopping else "Training loss"
-            stall = f"{watched} did not improve more than tol={estimator.tol:f}"
-            stall += f" for {estimator.n_iter_no_change} consecutive epochs."
-            if schedule == "adaptive" and self._rate() > LEAST_ADAPTIVE_RATE:
-                standing.rate_divisor, standing.stale_epochs = standing.rate_divisor * ADAPTIVE_DIVISOR, 0
-                self._say(f"{stall} Setting learning rate to {self._rate():f}")
-            else:
-                self._say(f"{stall} Stopping.")
-                standing.converged = True
-                epoch.stop()
+        if records.judge(
+            self._estimator, epoch.number, epoch.loss + self._problem.constant, len(self._order), self._validate
+        ):
+            epoch.stop()
 
     def _validate(self) -> float:
         """Records the held-out rows' loss and score. Returns the gain on the best so far."""
@@ -148,7 +96,8 @@ class StochasticFit:
 
         score = estimator._score(outputs, problem.held_out) if math.isfinite(loss) else math.nan
         estimator.validation_scores_.append(score)
-        self._say(f"Validation score: {score:f}")
+        if estimator.verbose:
+            print(f"Validation score: {score:f}")
         gain = (
             score - estimator.best_validation_score_
             if estimator.stop_on == "score"
@@ -158,10 +107,6 @@ class StochasticFit:
             estimator.best_validation_score_, standing.best_validation_loss = score, loss
             self._best[...] = network.backend(estimator.device).current()
         return gain
-
-    def _say(self, line: str) -> None:
-        if self._estimator.verbose:
-            print(line)
 
 
 def _warn(message: str) -> None:

@@ -160,7 +160,9 @@ class Study:
             data = preparation.weigh_classes(data, network, labels, options.class_weight)
         preparation.check_trainable(network, data.rows)
         rows_key = (id(whole), id(job.fold), held_out and model.seed)
-        network.statistics |= preparation.missing_statistics(network, data, functools.partial(self._summary, rows_key))
+        network.set_statistics(
+            preparation.missing_statistics(network, data, functools.partial(self._summary, rows_key))
+        )
 
         settings = trainer._settings(network.outputs)
         course = Course(
@@ -186,7 +188,6 @@ class Study:
         outputs, _ = yield Inference(course.backend.open(scored, course.training), len(network.layout.stages), None)
         if not all_finite(outputs):
             return Outcome(divergence="the predictions for the scored rows overflow")
-        outputs = scored.target_scaling.undo(outputs) if scored.target_scaling else outputs
         targets, _ = scored.chosen_targets_and_weights()
         return outcome._replace(score=self.scorer(model, trainer.loss, job.fold.scored, outputs, targets))
 

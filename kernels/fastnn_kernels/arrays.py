@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .cpu.workspace import HostMemory, Workspace, address
+from .cpu.routines import Routine, address
+from .cpu.workspace import Workspace
 from .formulas import Formula, operand_names, setting_names
 from .formulas.activations import ACTIVATIONS
 from .formulas.losses import ELEMENTWISE_LOSSES
@@ -19,30 +20,33 @@ from .plan.programs import assemble
 
 
 class _Call:
-    """The padded matrices of one short program."""
+    """The padded matrices of one short program. Both of its bases are 0, so operands are addresses."""
 
     def __init__(self, dtype: np.dtype) -> None:
-        self.memory = HostMemory(np.empty(0, dtype))
+        self.dtype, self.buffers = dtype, dict[int, np.ndarray]()
+
+    def _adopt(self, buffer: np.ndarray) -> Operand:
+        start = address(buffer) // self.dtype.itemsize
+        self.buffers[start] = buffer
+        return Operand(start, buffer.shape[1])
 
     def new(self, rows: int, columns: int) -> tuple[Operand, np.ndarray]:
-        buffer = aligned_zeros((rows, row_stride(columns, self.memory.dtype)), self.memory.dtype)
-        return Operand(self.memory.adopt(buffer), buffer.shape[1]), buffer[:, :columns]
-
-    def copy(self, matrix: np.ndarray) -> tuple[Operand, np.ndarray]:
-        operand, view = self.new(*matrix.shape)
-        view[...] = matrix
-        return operand, view
+        buffer = aligned_zeros((rows, row_stride(columns, self.dtype)), self.dtype)
+        return self._adopt(buffer), buffer[:, :columns]
 
     def read(self, matrix: np.ndarray) -> Operand:
         """A matrix that is only read, where it lies if it needs no padding."""
-        plain = matrix.dtype == self.memory.dtype and matrix.flags.c_contiguous and matrix.flags.aligned
+        plain = matrix.dtype == self.dtype and matrix.flags.c_contiguous and matrix.flags.aligned
         if plain and matrix.shape[1] * matrix.itemsize % LINE_BYTES == 0:
-            return Operand(self.memory.adopt(matrix), matrix.shape[1])
-        return self.copy(matrix)[0]
+            return self._adopt(matrix)
+        operand, view = self.new(*matrix.shape)
+        view[...] = matrix
+        return operand
 
     def run(self, rows: int, *ops: Op, **fields: Any) -> float:
-        workspace = Workspace(self.memory, assemble([list(ops)], [], Batching(1, 1, rows)))
-        return workspace.run_alone(workspace.job(rows, 1, rows, 1, **fields), 0, 1) / rows
+        routine = Routine(self.dtype, lambda _: assemble([list(ops)], [], Batching(1, 1, rows)))
+        workspace = Workspace(routine, np.empty(0))
+        return workspace.run_alone(workspace.job(rows, 1, rows, 1, parameters=0, scratch=0, **fields), 0, 1) / rows
 
 
 def matmul(x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, relu: bool = False) -> np.ndarray:
@@ -106,7 +110,7 @@ def sgd_update(weights: np.ndarray, gradient: ArrayLike, learning_rate: float) -
     row = weights.reshape(1, -1)
     op = Op(Kind.UPDATE, weights.size, 1, weights=call.read(row), deltas=call.read(gradient.reshape(1, -1)))
     call.run(1, op, rates=address(rates))
-    updated = call.memory.buffers[op.weights.start][0, : weights.size].reshape(weights.shape)
+    updated = call.buffers[op.weights.start][0, : weights.size].reshape(weights.shape)
     if not np.may_share_memory(updated, weights):
         weights[...] = updated
 

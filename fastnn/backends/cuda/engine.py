@@ -83,6 +83,6 @@ class Engine:
         if key not in self._workspaces:
             if len(self._workspaces) == KEPT_WORKSPACES:
                 del self._workspaces[next(iter(self._workspaces))]
-            program = program_for(layout.inputs, layout.stages, layout.dtype, *key[:2], limits())
+            program = program_for(layout, *key[:2], limits())
             self._workspaces[key] = Workspace(program, self.places.size + moments * layout.size)
         return self._workspaces[key]

@@ -18,7 +18,7 @@ from fastnn_kernels.plan.ops import optimizer_record
 from fastnn_kernels.plan.stages import Objective
 
 from ...data.device import DeviceFeatures
-from ..protocol import Dataset, Pass, Scaling, Trained
+from ..protocol import Dataset, Pass, Scaling, Trained, delivered
 
 LOCK = threading.RLock()  # there is one stream, and a graph is recorded from all that enters it
 
@@ -86,6 +86,7 @@ class Session:
         if data.features.shape[0] >= 2**31:
             raise ValueError(f'device="cuda" takes at most 2**31 - 1 rows, not {data.features.shape[0]}')
         self._engine, self._rows, self._form = engine, data.rows, data.form
+        self._target_scaling = data.target_scaling
         self._uploads: Uploads = beside._uploads if beside else CROWD_UPLOADS.get() or Uploads()
         uploads, dtype = self._uploads, engine.layout.dtype
 
@@ -114,6 +115,9 @@ class Session:
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
         with LOCK:
             return run_orders([self.inference_order(depth, objective)], lambda fraction: None)[0]
+
+    def differentiate(self, threads: int | None) -> np.ndarray:
+        raise ValueError('input_gradient does not run on device="cuda"; use device="cpu"')
 
     def training_order(self, plan: Pass) -> Order:
         engine, rows, fields = self._engine, self._rows, dict[str, Any](self._addresses)
@@ -162,6 +166,7 @@ class Session:
         )
 
         def answer(done: running.Outcome) -> tuple[np.ndarray, float]:
-            return outputs.read().reshape(rows, width) if outputs else np.empty((rows, 0)), done.loss / rows
+            table = outputs.read().reshape(rows, width) if outputs else np.empty((rows, 0))
+            return delivered(table, done.loss / rows, self._target_scaling)
 
         return Order(self, workspace, job, None, lambda: None, answer)

@@ -11,7 +11,7 @@ from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objec
 
 from ...data.sparse import SparseTable
 from ..host import HostEngine, require_host
-from ..protocol import Dataset, Pass, Scaling, Trained
+from ..protocol import Dataset, Pass, Scaling, Trained, delivered
 from ..work import Work, serve
 from . import randomness
 from .functions import ACTIVATIONS, LOSSES, Array, descent
@@ -59,7 +59,7 @@ def _normalize(stage: Normalization, arrays: list[Array], x: Array, training: bo
         running_variance[...] = (kept * running_variance + added * variance) / mass
 
     def backward(d: Array) -> tuple[Array, list[Array]]:
-        by_input = gain / deviation * (d - d.mean(0) - standard * (d * standard).mean(0))
+        by_input = gain / deviation * (d - d.mean(0) - standard * (d * standard).mean(0) if training else d)
         return by_input, [(d * standard).sum(0), d.sum(0)]
 
     return gain * standard + shift, backward
@@ -135,7 +135,15 @@ class Session:
                     total += self._loss(rows, x, objective)[0] * len(rows)
                 if depth is not None:
                     outputs[start : start + len(rows)], _ = self._forward(rows, depth, None)
-        return outputs, total / len(order)
+        return delivered(outputs, total / len(order), self._data.target_scaling)
+
+    def differentiate(self, threads: int | None) -> Array:
+        with np.errstate(all="ignore"):
+            x, backwards = self._forward(self._rows, len(self._layout.stages), None)
+            deltas = [np.broadcast_to(one_hot, x.shape) for one_hot in np.eye(x.shape[1], dtype=x.dtype)]
+            for backward in reversed(backwards):
+                deltas = [backward(delta)[0] for delta in deltas]
+        return np.stack(deltas, 1)
 
     def _forward(self, rows: Array, depth: int, draw: Draw | None) -> tuple[Array, list[Backward]]:
         x, backwards = self._scaled(self._features[rows], self._data.feature_scaling), []

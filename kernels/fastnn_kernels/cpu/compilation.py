@@ -1,12 +1,13 @@
-"""The two ways a function is compiled, and the disk cache. The CPU's use of Numba's private API is here."""
+"""The three ways a function is compiled, and the disk cache. The CPU's use of Numba's private API is here."""
 
 import contextlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from numba import njit
+from numba import njit, types
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.extending import register_jitable
@@ -84,7 +85,17 @@ def inner(function: Function) -> Function:
 
 def entry(function: Callable[..., Any]) -> Any:
     """For a function that Python calls. It releases the GIL, and is cached on disk."""
-    dispatcher = njit(nogil=True, **_OPTIONS)(function)
+    return _cached(njit(nogil=True, **_OPTIONS)(function), function)
+
+
+def exported(function: Callable[..., None], *arguments: types.Type) -> CFunc:
+    """The function compiled now, at an `address` that compiled code can call without compiling it again."""
+    compiled = _cached(CFunc(function, (arguments, types.void), {}, _OPTIONS | {"no_cfunc_wrapper": False}), function)
+    compiled.compile()
+    return compiled
+
+
+def _cached(compiler: Any, function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):  # nowhere is writable, so each process compiles
-        dispatcher._cache = _Cache(function)
-    return dispatcher
+        compiler._cache = _Cache(function)
+    return compiler

@@ -48,3 +48,11 @@ def finish_in_place(op: Op, rows: Value, target: Matrix, slopes: Matrix) -> None
         for row in span(rows):
             for column in target.vectors(columns):
                 target.store(row, column, finished(finish, target.load(row, column), slopes.row(row) + column))
+
+
+@kernel()
+def select(op: Op, rows: Value, target: Matrix) -> None:
+    for row in span(rows):
+        for column in target.vectors(op.columns):
+            target.store(row, column, target.splat(0))
+        target.store(row, op.position, constant(1, target.dtype))

@@ -1,16 +1,24 @@
 """The compiled loop that walks a program. It is the same code for every network."""
 
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
+from numba import from_dtype, types
+from numba.np.numpy_support import as_dtype
 
 from ..plan.layout import LINE_BYTES
-from ..plan.ops import Kind, Op
+from ..plan.ops import Kind, Op, record_dtype
 from ..plan.ticks import locate
-from .compilation import entry, inner
-from .elementwise import activate, finish_in_place
+from ..staging import Pointer, Value, kernel
+from .compilation import exported, inner
+from .elementwise import activate, finish_in_place, select
 from .job import Chunk, Job, Team
 from .learning import apply_gradient, learn, shard_gradients
 from .losses import cross_entropy, elementwise_loss
-from .matrix import Strided, first_element, item_bytes, operands
+from .matrix import Strided, item_bytes, operands
 from .normalization import moments, norm_gradient, normalize, normalize_backward, track
 from .product import dots, multiply
 from .softmax import softmax, softmax_backward
@@ -24,9 +32,19 @@ from .update import Pace, debiasing, learning_rate
 inner(locate)
 
 
+@kernel(lambda job, position, like: from_dtype(record_dtype(Op, as_dtype(like.dtype))))
+def _op_at(job: Job, position: Value, like: Pointer) -> Pointer:
+    return Pointer.at(job.ops, np.uint8) + position * record_dtype(Op, like.dtype).itemsize
+
+
+@kernel(types.int64)
+def _bound(job: Job, sweep: Value) -> Value:
+    return Pointer.at(job.bounds, np.int64)[sweep]
+
+
 @inner
 def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
-    kind, rows, on = op.kind, chunk.mine, operands(op, chunk.first, 0, team.spare)
+    kind, rows, on = op.kind, chunk.mine, operands(job, op, chunk.first, 0, team.spare)
     end = Epilogue(on.target, on.bias, op.finish, on.slopes)
     if kind == Kind.PRODUCT:
         left = Strided(on.source.data, on.source.stride, np.int64(1))
@@ -40,7 +58,9 @@ def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
     elif kind == Kind.GATHER_TARGETS:
         gather(job, job.targets, chunk, op.columns, on.target)
     elif kind == Kind.SCATTER:
-        scatter(job, chunk, op.columns, on.source)
+        scatter(job, op, chunk, on.source)
+    elif kind == Kind.SELECT:
+        select(op, rows, on.target)
     elif kind == Kind.ACTIVATE:
         activate(job, op, chunk, on.source, on.target, on.slopes)
     elif kind == Kind.FINISH:
@@ -60,9 +80,9 @@ def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
 
 
 @inner
-def on_my_columns(op: Op, chunk: Chunk, team: Team) -> None:
+def on_my_columns(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
     first, stop = share(team, op.columns, LINE_BYTES // item_bytes(team.spare))
-    on = operands(op, 0, first, team.spare)
+    on = operands(job, op, 0, first, team.spare)
     if op.kind == Kind.MOMENTS:
         moments(chunk, stop - first, on.source, on.statistics)
     elif op.kind == Kind.NORM_GRADIENT:
@@ -73,7 +93,7 @@ def on_my_columns(op: Op, chunk: Chunk, team: Team) -> None:
 
 @inner
 def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> None:
-    on = operands(op, 0, 0, team.spare)
+    on = operands(job, op, 0, 0, team.spare)
     if op.kind == Kind.LEARN:
         learn(job, op, chunk, pace, team, on)
     elif op.kind == Kind.GRADIENT:
@@ -86,14 +106,14 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
 
 
 @inner
-def run_ticks(job: Job, ops: np.ndarray, bounds: np.ndarray, team: Team, first_tick: int, stop_tick: int) -> None:
+def run_ticks(job: Job, team: Team, first_tick: int, stop_tick: int) -> None:
     # The first barrier holds a member until its team is awake. It passes at once if the member has been here.
-    sweeps, turn = len(bounds) - 1, max(1, turns_taken(job, team))
+    turn = max(1, turns_taken(job, team))
     if team.size > 1 and not barrier(job, team, turn):
         return
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)
     for number in range(first_tick, stop_tick):
-        tick = locate(job, sweeps, job.shards * job.shard_rows, number)
+        tick = locate(job, job.sweeps, job.shards * job.shard_rows, number)
         if tick.rows <= 0:
             continue
         mine = max(0, min(stop, tick.rows) - first)
@@ -101,12 +121,12 @@ def run_ticks(job: Job, ops: np.ndarray, bounds: np.ndarray, team: Team, first_t
             job.first_step + tick.batch, tick.batch_rows, tick.offset, tick.rows, tick.position + first, first, mine
         )
         pace = Pace(learning_rate(job, chunk, team.spare), debiasing(job, chunk, team.spare))
-        for position in range(bounds[tick.sweep], len(ops) if tick.closes else bounds[tick.sweep + 1]):
-            op = ops[position]
+        for position in range(_bound(job, tick.sweep), job.op_count if tick.closes else _bound(job, tick.sweep + 1)):
+            op = _op_at(job, position, team.spare)
             if op.kind < Kind.MOMENTS:
                 on_my_rows(job, op, chunk, team)
             elif op.kind < Kind.GRADIENT:
-                on_my_columns(op, chunk, team)
+                on_my_columns(job, op, chunk, team)
             elif op.kind < Kind.BARRIER:
                 on_my_weights(job, op, chunk, pace, team)
             elif team.size > 1:
@@ -115,19 +135,23 @@ def run_ticks(job: Job, ops: np.ndarray, bounds: np.ndarray, team: Team, first_t
                     return
 
 
-@entry
-def run(
-    jobs: np.ndarray,
-    ops: np.ndarray,
-    bounds: np.ndarray,
-    spare: np.ndarray,
-    member: int,
-    team_size: int,
-    first_tick: int,
-    stop_tick: int,
-) -> None:
-    """One member's part of some ticks of `jobs[0]`. Each slice of a job may have a different team."""
+def run(job: Job, spare: Pointer, member: int, team_size: int, first_tick: int, stop_tick: int) -> None:
+    """One member's part of some ticks. Each slice of a job may have a different team."""
     mode = float_mode()
     set_float_mode(mode | FLUSH_SUBNORMALS)
-    run_ticks(jobs[0], ops, bounds, Team(member, team_size, first_element(spare)), first_tick, stop_tick)
+    run_ticks(job, Team(member, team_size, spare), first_tick, stop_tick)
     set_float_mode(mode)
+
+
+class Loop(NamedTuple):
+    address: int
+    call: Callable[[int, int, int, int, int, int], None]  # it releases the GIL
+    owner: object  # of the code
+
+
+@functools.cache
+def loop(dtype: np.dtype) -> Loop:
+    """`run` for networks of this dtype. The job and the spare are given by address."""
+    job, spare = from_dtype(record_dtype(Job, dtype)), types.CPointer(from_dtype(dtype))
+    compiled = exported(run, job, spare, *[types.int64] * 4)
+    return Loop(compiled.address, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled.address), compiled)

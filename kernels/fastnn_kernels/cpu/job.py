@@ -37,11 +37,18 @@ class Job(NamedTuple):
     chunks: int
     shards: int
     shard_rows: int
+    loop: int  # the compiled `interpreter.run`, for compiled callers
+    ops: int
+    op_count: int
+    bounds: int  # int64
+    sweeps: int
+    parameters: int
+    scratch: int  # zero at first, so that its padding stays zero
     tallies: int  # float64: rows × their loss, summed
     features: Table = Table()
     sparse: SparseRows = SparseRows()  # in place of features
     targets: Table = Table()
-    outputs: int = 0  # C-ordered, of the network's dtype
+    outputs: Table = Table()  # contiguous rows of the network's dtype; or of float64, if the scaling is to be undone
     labels: int = 0  # int32
     row_weights: int = 0  # of the network's dtype
     order: int = 0  # int64: the row at each position

@@ -7,10 +7,10 @@ import numpy as np
 from ..formulas import configured, elementary, losses
 from ..plan.ops import Op
 from ..staging import Pointer, Variable, cases, constant, either, kernel, span, stack_array, when
-from .job import TALLY_STRIDE, Chunk, Job
+from .job import Chunk, Job
 from .matrix import Matrix
 from .softmax import exponentiated
-from .tables import row_at
+from .tables import row_at, tally
 
 
 def _weight(job: Job, op: Op, table_row: Any) -> Any:
@@ -18,12 +18,6 @@ def _weight(job: Job, op: Op, table_row: Any) -> Any:
     with when(job.row_weights != 0):
         weight.value *= Pointer.at(job.row_weights, weight.value.dtype)[table_row]
     return weight.value
-
-
-def tally(job: Job, index: Any, amount: Any) -> None:
-    """Each row adds to a sum of its own, so the total does not depend on which thread had the row."""
-    tallies = Pointer.at(job.tallies, np.float64)
-    tallies[index * TALLY_STRIDE] += amount.astype(np.float64)
 
 
 @kernel(shared=True)

@@ -9,6 +9,7 @@ from numba import types
 from ..plan.ops import Op, Operand
 from ..staging import Pointer, Value, constant, kernel, span
 from .compilation import inner
+from .job import Job
 from .tuning import lanes_of
 
 
@@ -82,6 +83,11 @@ def item_bytes(pointer: Pointer) -> Value:
     return constant(pointer.dtype.itemsize, np.int64)
 
 
+@kernel(types.int64)
+def address_of(data: Pointer) -> Value:
+    return data.address
+
+
 @kernel(types.boolean)
 def exists(matrix: Matrix) -> Value:
     return matrix.exists
@@ -106,26 +112,27 @@ class Operands(NamedTuple):
     none: Matrix
 
 
-@kernel(lambda start, like: like)
-def _pointer(start: Value, like: Pointer) -> Pointer:
-    return Pointer.at(start * like.dtype.itemsize, like.dtype)
+@kernel(lambda address, like: like)
+def pointer(address: Value, like: Pointer) -> Pointer:
+    return Pointer.at(address, like.dtype)
 
 
 @inner
-def _matrix(operand: Operand, row: int, column: int, like: Pointer) -> Matrix:
-    return Matrix(_pointer(operand.start + row * operand.stride + column, like), operand.stride)
+def _matrix(base: int, operand: Operand, row: int, column: int, like: Pointer) -> Matrix:
+    place = base + (operand.start + row * operand.stride + column) * item_bytes(like)
+    return Matrix(pointer(place if operand.start else 0, like), operand.stride)
 
 
 @inner
-def operands(op: Op, row: int, column: int, like: Pointer) -> Operands:
+def operands(job: Job, op: Op, row: int, column: int, like: Pointer) -> Operands:
     """From this row of the chunk, and this column, on. Their elements have the type of `like`'s."""
     return Operands(
-        _matrix(op.source, row, column, like),
-        _matrix(op.target, row, column, like),
-        _matrix(op.deltas, row, column, like),
-        _matrix(op.slopes, row, column, like),
-        _matrix(op.weights, 0, column, like),
-        _matrix(op.bias, 0, column, like),
-        _matrix(op.statistics, 0, column, like),
-        Matrix(_pointer(0, like), np.int64(0)),
+        _matrix(job.scratch, op.source, row, column, like),
+        _matrix(job.scratch, op.target, row, column, like),
+        _matrix(job.scratch, op.deltas, row, column, like),
+        _matrix(job.scratch, op.slopes, row, column, like),
+        Matrix(shift(pointer(job.parameters, like), op.weights.start + column), op.weights.stride),
+        _matrix(job.parameters, op.bias, 0, column, like),
+        _matrix(job.scratch, op.statistics, 0, column, like),
+        Matrix(pointer(0, like), np.int64(0)),
     )

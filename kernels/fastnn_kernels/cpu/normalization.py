@@ -8,7 +8,7 @@ import numpy as np
 from ..formulas import normalization as formulas
 from ..plan.layout import NormRow
 from ..plan.ops import Op, StatisticsRow
-from ..staging import Value, Variable, kernel, span
+from ..staging import Pointer, Value, Variable, kernel, span, when
 from .job import Chunk
 from .matrix import Matrix
 
@@ -30,6 +30,11 @@ def _standardizer(op: Op, source: Matrix, statistics: Matrix, column: Any) -> tu
     mean = statistics.load(StatisticsRow.MEAN, column)
     inverse = formulas.inverse_deviation(statistics.load(StatisticsRow.VARIANCE, column), op.settings[0])
     return lambda row: formulas.standardized(source.load(row, column), mean, inverse), inverse
+
+
+def _batch_or_running(statistics: Matrix, weights: Matrix) -> Matrix:
+    address = np.where(statistics.exists, statistics.data.address, weights.row(int(NormRow.MEAN)).address)
+    return Matrix(Pointer.at(address, weights.dtype), weights.stride)
 
 
 def _earlier(chunk: Chunk, statistics: Matrix, row: StatisticsRow, column: Any) -> Any:
@@ -65,7 +70,7 @@ def _squared(x: Any) -> Any:
 @kernel()
 def normalize(op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: Matrix, target: Matrix) -> None:
     for column in source.vectors(op.columns):
-        standard, _ = _standardizer(op, source, statistics, column)
+        standard, _ = _standardizer(op, source, _batch_or_running(statistics, weights), column)
         gain, shift = weights.load(NormRow.GAIN, column), weights.load(NormRow.SHIFT, column)
         for row in span(rows):
             target.store(row, column, standard(row) * gain + shift)
@@ -93,12 +98,16 @@ def normalize_backward(
 ) -> None:
     per_row = 1 / chunk.batch_rows.astype(source.dtype)
     for column in source.vectors(op.columns):
-        standard, inverse = _standardizer(op, source, statistics, column)
+        standard, inverse = _standardizer(op, source, _batch_or_running(statistics, weights), column)
         gain = weights.load(NormRow.GAIN, column) * inverse
-        mean_slope = statistics.load(StatisticsRow.SHIFT_GRADIENT, column) * per_row
-        mean_product = statistics.load(StatisticsRow.GAIN_GRADIENT, column) * per_row
+        mean_slope, mean_product = Variable(source.splat(0)), Variable(source.splat(0))
+        with when(statistics.exists):  # running statistics do not depend on the rows
+            mean_slope.value = statistics.load(StatisticsRow.SHIFT_GRADIENT, column) * per_row
+            mean_product.value = statistics.load(StatisticsRow.GAIN_GRADIENT, column) * per_row
         for row in span(chunk.mine):
-            slope = formulas.input_slope(deltas.load(row, column), standard(row), mean_slope, mean_product, gain)
+            slope = formulas.input_slope(
+                deltas.load(row, column), standard(row), mean_slope.value, mean_product.value, gain
+            )
             target.store(row, column, slope)
 
 

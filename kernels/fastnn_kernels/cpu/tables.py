@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..staging import Pointer, Value, Variable, cases, either, kernel, span, when
-from .job import ELEMENTS, Chunk, Job, Table
+from ..plan.ops import Op
+from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, span, when
+from .job import ELEMENTS, TALLY_STRIDE, Chunk, Job, Table
 from .matrix import Matrix
 from .tuning import PREFETCH_ROWS
 
@@ -15,6 +16,12 @@ def row_at(job: Job, position: Any) -> Any:
     with when(job.order != 0):
         row.value = Pointer.at(job.order, np.int64)[position]
     return row.value
+
+
+def tally(job: Job, index: Any, amount: Any) -> None:
+    """Each row adds to a sum of its own, so the total does not depend on which thread had the row."""
+    tallies = Pointer.at(job.tallies, np.float64)
+    tallies[index * TALLY_STRIDE] += amount.astype(np.float64)
 
 
 def _half_to_double(bits: Any) -> Any:
@@ -62,10 +69,23 @@ def gather(job: Job, table: Table, chunk: Chunk, columns: Value, target: Matrix)
 
 
 @kernel()
-def scatter(job: Job, chunk: Chunk, columns: Value, source: Matrix) -> None:
-    outputs = Matrix(Pointer.at(job.outputs, source.dtype) + chunk.position * columns, columns)
-    whole = columns & -source.lanes
-    for row in span(chunk.mine):
-        for lanes, first, stop in ((source.lanes, 0, whole), (1, whole, columns)):
-            for column in span(stop, lanes, start=first):
-                outputs.store(row, column, source.row(row).load(column, lanes))
+def scatter(job: Job, op: Op, chunk: Chunk, source: Matrix) -> None:
+    """Tallies a NaN if it meets one, which spares the caller a pass over the outputs."""
+    table, columns = job.outputs, op.columns
+    row_bytes, first_row = table.row_bytes, table.address + chunk.position * table.row_bytes
+    whole, spoilt = (
+        columns & -source.lanes,
+        {lanes: Variable(constant(0, source.dtype).broadcast(lanes)) for lanes in (source.lanes, 1)},
+    )
+    for scaled in either(table.factor != 0):
+        for row in span(chunk.mine):
+            outputs = Pointer.at(first_row + row * row_bytes, np.float64 if scaled else source.dtype) + op.position
+            for lanes, first, stop in ((source.lanes, 0, whole), (1, whole, columns)):
+                for column in span(stop, lanes, start=first):
+                    x = source.row(row).load(column, lanes)
+                    spoilt[lanes].value = np.where(x == x, spoilt[lanes].value, x)
+                    if scaled:
+                        offset, factor = _scaling(table, column, lanes)
+                        x = x.astype(np.float64) / factor + offset
+                    outputs[column] = x
+    tally(job, chunk.first, spoilt[source.lanes].value.reduce() + spoilt[1].value)

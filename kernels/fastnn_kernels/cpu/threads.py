@@ -109,9 +109,9 @@ def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -
         raise errors[0]
 
 
-def spare(dtype: np.dtype) -> np.ndarray:
-    """This thread's room for packed panels and blocks of gradient."""
-    rooms: dict[Any, np.ndarray] = vars(_LOCAL)
-    if dtype not in rooms:
-        rooms[dtype] = aligned_zeros(SPARE_BYTES // dtype.itemsize, dtype)
-    return rooms[dtype]
+def spare() -> int:
+    """The address of this thread's room for packed panels and blocks of gradient."""
+    if not hasattr(_LOCAL, "spare"):
+        _LOCAL.room = aligned_zeros(SPARE_BYTES, np.uint8)
+        _LOCAL.spare = _LOCAL.room.ctypes.data
+    return _LOCAL.spare

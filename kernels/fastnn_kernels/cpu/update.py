@@ -8,8 +8,8 @@ from ..formulas import configured, updates
 from ..plan.ops import Op
 from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, span, when
 from .job import Chunk, Job
-from .losses import tally
 from .matrix import Matrix
+from .tables import tally
 
 
 class Gradient(NamedTuple):

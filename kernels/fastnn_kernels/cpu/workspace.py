@@ -1,4 +1,4 @@
-"""A program with the memory that it runs in, and the running of it."""
+"""A routine with the memory that it runs in, and the running of it."""
 
 import functools
 import time
@@ -7,19 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.layout import aligned_zeros, row_stride
-from ..plan.ops import Kind, Op, record_dtype
-from ..plan.programs import Program
-from . import interpreter, threads
+from ..plan.layout import aligned_zeros
+from ..plan.ops import Optimizer, optimizer_record, record_dtype
+from ..plan.stages import Rule
+from . import threads
 from .job import ELEMENTS, FLAG_BYTES, TALLY_STRIDE, Job, Table
 from .pacing import WARM_TICKS, Pacer
-
-IS_PRODUCT = np.isin(range(len(Kind) + 1), (Kind.PRODUCT, Kind.DOTS, Kind.GRADIENT, Kind.LEARN))
-PASS_FLOPS = 20  # what an element of any other operation is worth
-
-
-def address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data
+from .routines import Routine, address
 
 
 def table(array: np.ndarray, offset: np.ndarray | None = None, factor: np.ndarray | None = None) -> Table:
@@ -28,52 +22,27 @@ def table(array: np.ndarray, offset: np.ndarray | None = None, factor: np.ndarra
     return Table(address(array), row_bytes, column_bytes, element, address(offset), address(factor))
 
 
-class HostMemory:
-    """`plan.lowering.Memory` in this process's address space, which keeps its buffers alive."""
-
-    def __init__(self, parameters: np.ndarray) -> None:
-        self.dtype = parameters.dtype
-        self.buffers: dict[int, np.ndarray] = {}
-        self.parameters = self.adopt(parameters)
-        self.one = self.adopt(np.ones(1, self.dtype))
-
-    def adopt(self, buffer: np.ndarray) -> int:
-        start = address(buffer) // self.dtype.itemsize
-        self.buffers[start] = buffer
-        return start
-
-    def stride(self, columns: int) -> int:
-        return row_stride(columns, self.dtype)
-
-    def zeros(self, size: int) -> int:
-        return self.adopt(aligned_zeros(size, self.dtype))
-
-
 class Workspace:
     """Serves one caller at a time."""
 
-    def __init__(self, memory: HostMemory, program: Program) -> None:
-        self.memory, self.program = memory, program
-        self._tallies = aligned_zeros((program.tallies, TALLY_STRIDE), np.float64)
-        self._flags = aligned_zeros((program.batching.shards + 1, FLAG_BYTES // 8), np.int64)
-        self._addresses: dict[str, Any] = {"tallies": address(self._tallies), "flags": address(self._flags)}
-        self._job_dtype = record_dtype(Job, memory.dtype)
-
-        self._ops, self._bounds = (
-            np.array(program.ops, record_dtype(Op, memory.dtype)),
-            np.array(program.bounds, np.int64),
-        )
-        ops, batching = self._ops, program.batching
-        row_flops = ops["columns"] @ np.where(IS_PRODUCT[ops["kind"]], 2 * ops["depth"], PASS_FLOPS)
-        update_flops = ops["columns"] @ (ops["depth"] * (ops["kind"] >= Kind.LEARN)) * PASS_FLOPS
-        self.tick_flops = float(row_flops * batching.chunk_rows + update_flops / batching.chunks) / program.sweeps
-        self._pacer = Pacer(self.tick_flops)
+    def __init__(self, routine: Routine, parameters: np.ndarray) -> None:
+        self.routine, self.parameters = routine, parameters
+        self._scratch = aligned_zeros(routine.scratch.size, routine.dtype)
+        self._scratch[routine.scratch.one] = 1
+        self._tallies = aligned_zeros((routine.tallies, TALLY_STRIDE), np.float64)
+        self._flags = aligned_zeros((routine.batching.shards + 1, FLAG_BYTES // 8), np.int64)
+        buffers = {"parameters": parameters, "scratch": self._scratch, "tallies": self._tallies, "flags": self._flags}
+        self._fields: dict[str, Any] = routine.fields | {name: address(buffer) for name, buffer in buffers.items()}
+        self._pacer = Pacer(routine.tick_flops)
 
     def job(self, rows: int, batches: int, batch_rows: int, chunks: int, **fields: Any) -> np.ndarray:
         """A `Job` as compiled code takes it. The arrays whose addresses it holds must outlive it."""
-        _, shards, shard_rows, _ = self.program.batching
-        job = Job(rows, batches, batch_rows, chunks, shards, shard_rows, **self._addresses, **fields)
-        return np.array([job], self._job_dtype)
+        job = Job(rows, batches, batch_rows, chunks, **self._fields | fields)
+        return np.array([job], record_dtype(Job, self.routine.dtype))
+
+    def optimizer(self, rule: Rule, moments: np.ndarray) -> Optimizer:
+        distance = (address(moments) - self._fields["parameters"]) // moments.itemsize
+        return optimizer_record(rule, distance, moments.shape[1])
 
     def run_alone(self, job: np.ndarray, first: int, stop: int) -> float:
         """Runs some ticks on this thread. Returns the sum of their rows' losses."""
@@ -91,7 +60,7 @@ class Workspace:
         if not self._pacer.wants_slices(ticks):
             return self.run_alone(job, 0, ticks)
         self._tallies.fill(0)
-        most = min(limit(), self.program.batching.shards)
+        most = min(limit(), self.routine.batching.shards)
         done = 0
         while done < ticks:
             size, count = self._pacer.next_slice(most, ticks - done)
@@ -116,8 +85,7 @@ class Workspace:
         self._pacer.record(size, stop - first, time.perf_counter() - began)
 
     def _run(self, job: np.ndarray, member: int, size: int, first: int, stop: int) -> None:
-        spare = threads.spare(self.memory.dtype)
-        interpreter.run(job, self._ops, self._bounds, spare, member, size, first, stop)
+        self.routine.loop.call(address(job), threads.spare(), member, size, first, stop)
 
     def _total(self) -> float:
         return sum(self._tallies[:, 0].tolist())

@@ -10,10 +10,11 @@ import numpy as np
 from ..plan import programs
 from ..plan.batching import Batching
 from ..plan.layout import Layout
+from ..plan.lowering import Scratch
 from ..plan.ops import NONE, Finish, Kind, Op, Operand
 from ..plan.stages import Form, Objective
 from . import geometry
-from .records import ONE, TILE, Instruction, Task, layout_of
+from .records import TILE, Instruction, Task, layout_of
 from .runtime import Buffer, Limits, most_threads
 from .state import StateLayout, is_wide, stride_of
 
@@ -36,19 +37,6 @@ class Launch(NamedTuple):
     blocks: int
 
 
-class _Scratch:
-    """`plan.lowering.Memory` as offsets. Nothing here is read before it is written, so it is not cleared."""
-
-    parameters, one, stride = 0, ONE, staticmethod(stride_of)
-
-    def __init__(self) -> None:
-        self.size = ONE + TILE
-
-    def zeros(self, size: int) -> int:
-        self.size += size
-        return self.size - size
-
-
 class Program:
     """It holds no network's numbers, so networks of one shape share it."""
 
@@ -58,7 +46,7 @@ class Program:
             limits.block_threads if in_one_block else min(limits.phase_threads, most_threads("phase", self.dtype))
         )
         self._state, self._blocks = StateLayout(layout), 1 if in_one_block else limits.processors
-        self._scratch = _Scratch()
+        self._scratch = Scratch(stride_of)  # nothing in it is read before it is written, so it is not cleared
         lowered = self._lower(layout, purpose)
         self.chunks, self.chunk_rows, self.sweeps = lowered.batching.chunks, lowered.batching.chunk_rows, lowered.sweeps
         self._block_rows = self.chunk_rows if in_one_block else -(-self.chunk_rows // (TILE * self._blocks)) * TILE
@@ -109,7 +97,7 @@ class Program:
                 finish = op._replace(kind=Kind.FINISH)
                 pending = [finish] if op.bias != NONE or op.finish != Finish.NOTHING else []
             elif op.kind == Kind.LEARN:
-                op = op._replace(target=Operand(self._scratch.zeros(op.depth * op.weights.stride), op.weights.stride))
+                op = op._replace(target=Operand(self._scratch.take(op.depth * op.weights.stride), op.weights.stride))
                 pending.append(op._replace(kind=Kind.UPDATE, source=NONE, deltas=op.target))
             yield op
         yield from self._launch(pending, by_rows)
@@ -143,8 +131,4 @@ def _phases(ops: list[Op]) -> Iterator[list[Op]]:
             yield list(group)
 
 
-@functools.lru_cache(256)
-def program_for(
-    inputs: int, stages: tuple, dtype: np.dtype, purpose: Purpose, in_one_block: bool, limits: Limits
-) -> Program:
-    return Program(Layout(inputs, stages, dtype), purpose, in_one_block, limits)
+program_for = functools.lru_cache(256)(Program)

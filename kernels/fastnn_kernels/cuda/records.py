@@ -7,7 +7,7 @@ import numpy as np
 from ..plan.ops import NONE, Op, Operand, Optimizer, record_dtype
 
 TILE = 4  # a thread's part of a product is TILE × TILE
-ONE = 4  # where scratch holds 1.0
+ONE = TILE  # `Scratch.one`
 
 
 class Geometry(NamedTuple):
@@ -19,8 +19,6 @@ class Geometry(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An operation's `weights` and `bias` count from the start of the state, and the rest from the scratch's."""
-
     op: Op
     geometry: Geometry = Geometry()
     mirror: Operand = NONE  # in the state: the weights' transpose, which an update keeps current

@@ -66,6 +66,13 @@ class Layout:
         self.dtype: np.dtype = np.dtype(dtype)
         self.size = 0
         self.segments = [self._place_stage(stage) for stage in self.stages]
+        self._key = (inputs, self.stages, self.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
     def width(self, depth: int) -> int:
         """The number of columns after the first `depth` stages."""

@@ -1,27 +1,30 @@
 """The operations of each stage, forward and back, with the scratch that they need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
 
 from ..formulas.activations import ACTIVATIONS
 from ..formulas.losses import ELEMENTWISE_LOSSES
-from .layout import Layout, NormRow, Segment
+from .layout import Layout, Segment
 from .ops import NONE, Finish, Kind, Op, Operand, StatisticsRow, padded
 from .stages import Affine, Elementwise, Form, Normalization, Objective, Softmax, Stage, at_inference
 
 Mixing: TypeAlias = Affine | Softmax | Normalization
 
 
-class Memory(Protocol):
-    """A device's memory. Positions count elements, and those of scratch are never 0."""
+class Scratch:
+    """The working memory of a program, as it is handed out. Positions count elements, and none is 0."""
 
-    parameters: int
-    one: int  # holds 1.0
+    def __init__(self, stride: Callable[[int], int]) -> None:
+        self.stride = stride  # of a row of so many columns
+        self.one = stride(1)  # where whoever runs the program puts 1.0
+        self.size = 2 * self.one
 
-    def zeros(self, size: int) -> int: ...
-
-    def stride(self, columns: int) -> int: ...
+    def take(self, size: int) -> int:
+        self.size += size
+        return self.size - size
 
 
 @dataclass
@@ -47,12 +50,21 @@ class Link(NamedTuple):
     statistics: Operand
 
 
+class Mode(Enum):
+    INFERENCE = auto()
+    DERIVATIVES = auto()  # inference, and the way back to the inputs
+    TRAINING = auto()
+
+
 class Lowering:
-    def __init__(self, layout: Layout, memory: Memory, chunk_rows: int, form: Form, *, training: bool) -> None:
-        self.layout, self.memory = layout, memory
-        self.chunk_rows, self.form, self.training = chunk_rows, form, training
+    def __init__(self, layout: Layout, scratch: Scratch, chunk_rows: int, form: Form, mode: Mode) -> None:
+        self.layout, self.scratch, self.chunk_rows, self.form = layout, scratch, chunk_rows, form
+        self.training, self.goes_back = mode == Mode.TRAINING, mode != Mode.INFERENCE
         self.signal = Signal(layout.inputs, NONE if form.sparse else self._buffer(layout.inputs), NONE)
         self.links: list[Link] = []
+        self.inputs = self.signal
+        if mode == Mode.DERIVATIVES:
+            self.inputs.deltas = self._buffer(layout.inputs)
 
     def gather(self) -> list[Op]:
         return [] if self.form.sparse else [Op(Kind.GATHER_FEATURES, self.signal.width, target=self.signal.values)]
@@ -97,14 +109,15 @@ class Lowering:
         return [Op(Kind.GATHER_TARGETS, signal.width, target=targets), op._replace(target=targets)]
 
     def backward(self) -> Iterator[Op]:
-        """From the loss's deltas back to the first stage that has parameters."""
-        first = next(index for index, link in enumerate(self.links) if link.segments)
+        """From the last deltas back to the first stage that has parameters; or, if not training, to the inputs."""
+        first = next(index for index, link in enumerate(self.links) if link.segments) if self.training else -1
         yield from _finish(self.signal)
-        for index in reversed(range(first, len(self.links))):
+        for index in reversed(range(max(0, first), len(self.links))):
             stage, segments, before, after, output, _ = self.links[index]
             if isinstance(stage, Normalization):
                 op = self._normalize(Kind.NORM_GRADIENT, self.links[index])._replace(deltas=after.deltas)
-                yield op
+                if self.training:
+                    yield op
                 if index > first:
                     yield op._replace(kind=Kind.NORMALIZE_BACKWARD, target=before.deltas)
                     yield from _finish(before)
@@ -126,7 +139,7 @@ class Lowering:
                 )
 
     def parameter(self, segment: Segment) -> Operand:
-        return Operand(self.memory.parameters + segment.start, segment.stride)
+        return Operand(segment.start, segment.stride)
 
     def _affine(self, stage: Affine, segments: tuple[Segment, ...], rectified: bool) -> Op:
         link = self._link(stage, segments)
@@ -150,7 +163,7 @@ class Lowering:
         op = Op(Kind.ACTIVATE, stage.width, source=signal.values, finish=signal.finish, layer=stage.layer)
         if self.links and isinstance(self.links[-1].stage, Softmax) and signal.values == self.links[-1].output:
             signal.values = self._buffer(stage.width)  # the way back needs the softmax's own output
-        if not self.training or not self.links:
+        if signal.deltas == NONE:
             op = op._replace(finish=Finish.NOTHING)
         elif signal.finish == Finish.NOTHING:
             signal.finish, signal.slopes = Finish.MULTIPLY, self._buffer(stage.width)
@@ -158,12 +171,11 @@ class Lowering:
             formula=list(ACTIVATIONS).index(stage.formula),
             settings=padded(stage.settings),
             target=signal.values,
-            slopes=signal.slopes if self.training else NONE,
+            slopes=signal.slopes if self.goes_back else NONE,
         )
 
     def _normalization(self, stage: Normalization, segments: tuple[Segment, ...]) -> list[Op]:
-        running = self.parameter(segments[0]).row(NormRow.MEAN)
-        statistics = self._buffer(stage.width, len(StatisticsRow)) if self.training else running
+        statistics = self._buffer(stage.width, len(StatisticsRow)) if self.training else NONE
         link = self._link(stage, segments, statistics)
         normalize = self._normalize(Kind.NORMALIZE, link)._replace(target=link.after.values)
         return [self._normalize(Kind.MOMENTS, link), normalize] if self.training else [normalize]
@@ -181,13 +193,13 @@ class Lowering:
 
     def _link(self, stage: Mixing, segments: tuple[Segment, ...], statistics: Operand = NONE) -> Link:
         before, output = self.signal, self._buffer(stage.width)
-        self.signal = Signal(stage.width, output, self._buffer(stage.width) if self.training else NONE)
+        self.signal = Signal(stage.width, output, self._buffer(stage.width) if self.goes_back else NONE)
         self.links.append(Link(stage, segments, before, self.signal, output, statistics))
         return self.links[-1]
 
     def _buffer(self, width: int, rows: int | None = None) -> Operand:
-        stride = self.memory.stride(width)
-        return Operand(self.memory.zeros((rows or self.chunk_rows) * stride), stride)
+        stride = self.scratch.stride(width)
+        return Operand(self.scratch.take((rows or self.chunk_rows) * stride), stride)
 
 
 def _is_lone_relu(stages: Sequence[Stage | None]) -> bool:

@@ -18,7 +18,8 @@ class Kind(IntEnum):
     # Each member of a team takes its own rows of the chunk.
     GATHER_FEATURES = auto()  # target = the table's rows, converted and scaled
     GATHER_TARGETS = auto()
-    SCATTER = auto()  # the job's outputs = source
+    SCATTER = auto()  # the job's outputs, from the column at `position` on = source
+    SELECT = auto()  # target = 1 in the column at `position`, and 0 elsewhere
     PRODUCT = auto()  # target = finish(source @ weights + bias), or with weights.T if transposed
     SPARSE_PRODUCT = auto()  # the same from the job's sparse rows
     DOTS = auto()  # the same with weights.T, for one row or a few columns
@@ -26,7 +27,7 @@ class Kind(IntEnum):
     FINISH = auto()  # target = finish(target), where no product could do it
     SOFTMAX = auto()
     SOFTMAX_BACKWARD = auto()  # deltas go back through the softmax whose output is source
-    NORMALIZE = auto()  # target = source standardised by statistics, with the gain and shift in weights
+    NORMALIZE = auto()  # target = gain × source standardised + shift; without statistics, by the running ones
     NORMALIZE_BACKWARD = auto()  # target = deltas taken back through it
     LOSS = auto()  # deltas = the slope of formula(source, target)
     CROSS_ENTROPY = auto()  # against labels, or the probabilities in target if there is one
@@ -61,7 +62,10 @@ class StatisticsRow(IntEnum):
 
 
 class Operand(NamedTuple):
-    """A matrix, in elements from the start of the device's memory. At 0 there is none."""
+    """A matrix, in elements from the start of the parameters (`weights` and `bias`) or of the scratch.
+
+    At 0 there is none, unless it is `weights`.
+    """
 
     start: int = 0
     stride: int = 0
@@ -102,6 +106,7 @@ class Op(NamedTuple):
     shards: int = 1
     shard_stride: int = 0
     layer: int = 0
+    position: int = 0
     settings: tuple[float, float] = (0.0, 0.0)
     output_weight: float = 1.0
     reported: float = 1.0  # the loss's weight in the tallies: 0 if a later sweep computes it again

@@ -1,4 +1,4 @@
-"""Whole programs: a training step, and a pass that predicts or scores."""
+"""Whole programs: a training step, a pass that predicts or scores, and one that differentiates."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .batching import Batching
 from .layout import Layout, Segment
-from .lowering import Link, Lowering, Memory
+from .lowering import Link, Lowering, Mode, Scratch
 from .ops import NONE, Kind, Op, Operand, StatisticsRow, Treatment, padded
 from .stages import Affine, Form, Normalization, Objective
 
@@ -36,10 +36,10 @@ def assemble(sweeps: list[list[Op]], closing: list[Op], batching: Batching) -> P
 
 
 def inference(
-    layout: Layout, memory: Memory, chunk_rows: int, form: Form, depth: int | None, objective: Objective | None
+    layout: Layout, scratch: Scratch, chunk_rows: int, form: Form, depth: int | None, objective: Objective | None
 ) -> Program:
     """Writes the output of the first `depth` stages, and tallies `objective`. Either may be None."""
-    net = Lowering(layout, memory, chunk_rows, form, training=False)
+    net = Lowering(layout, scratch, chunk_rows, form, Mode.INFERENCE)
     ops, reached = net.gather(), 0
     if objective:
         reached = len(layout.stages) - objective.from_logits
@@ -49,8 +49,19 @@ def inference(
     return assemble([ops], [], Batching(1, 1, chunk_rows))
 
 
-def training_step(layout: Layout, memory: Memory, batching: Batching, form: Form, objective: Objective) -> Program:
-    net = Lowering(layout, memory, batching.chunk_rows, form, training=True)
+def derivatives(layout: Layout, scratch: Scratch, chunk_rows: int, form: Form) -> Program:
+    """Writes a row of derivatives by the inputs for each output in turn, from one pass forward."""
+    net = Lowering(layout, scratch, chunk_rows, form, Mode.DERIVATIVES)
+    ops = net.gather() + net.forward(0, len(layout.stages))
+    backward, last = list(net.backward()), net.signal
+    for output in range(last.width):
+        ops += [Op(Kind.SELECT, last.width, target=last.deltas, position=output), *backward]
+        ops.append(Op(Kind.SCATTER, layout.inputs, source=net.inputs.deltas, position=output * layout.inputs))
+    return assemble([ops], [], Batching(1, 1, chunk_rows))
+
+
+def training_step(layout: Layout, scratch: Scratch, batching: Batching, form: Form, objective: Objective) -> Program:
+    net = Lowering(layout, scratch, batching.chunk_rows, form, Mode.TRAINING)
     passes = [
         *net.gather(),
         *net.forward(0, len(layout.stages) - objective.from_logits),
@@ -59,10 +70,10 @@ def training_step(layout: Layout, memory: Memory, batching: Batching, form: Form
     ]
     learning = [op for link in net.links for op in _learning(net, link)]
     if form.sparse:
-        gradient, learning[0] = _from_sparse_rows(learning[0], memory, net.links[0].segments[0])
+        gradient, learning[0] = _from_sparse_rows(learning[0], scratch, net.links[0].segments[0])
         passes += [BARRIER, gradient, BARRIER]
     if batching.sharded_gradient:
-        gradients = memory.zeros(batching.shards * layout.size)
+        gradients = scratch.take(batching.shards * layout.size)
         learning = [op for whole in learning for op in _by_shards(whole, net, gradients, batching.shards)]
         passes += [op for op in learning if op.kind == Kind.GRADIENT]
     elif batching.chunk_rows == 1:
@@ -86,7 +97,7 @@ def _learning(net: Lowering, link: Link) -> Iterator[Op]:
             left, right = reversed(sides) if link.segments[0].transposed else sides
             yield learn(link.segments[0], left, right, Treatment(rate=trainable, decay=1.0, l1=l1, l2=l2))
             if bias:
-                yield learn(link.segments[1], Operand(net.memory.one), link.after.deltas, Treatment(rate=trainable))
+                yield learn(link.segments[1], Operand(net.scratch.one), link.after.deltas, Treatment(rate=trainable))
         case Normalization(width=width, momentum=momentum):
             op = Op(Kind.UPDATE, width, weights=net.parameter(link.segments[0]), statistics=link.statistics)
             yield op._replace(depth=2, deltas=link.statistics.row(StatisticsRow.GAIN_GRADIENT))
@@ -96,16 +107,16 @@ def _learning(net: Lowering, link: Link) -> Iterator[Op]:
 def _by_shards(op: Op, net: Lowering, gradients: int, shards: int) -> Iterator[Op]:
     """A LEARN as a gradient for each shard, and an update by their sum."""
     if op.kind == Kind.LEARN:
-        gradient = Operand(gradients + op.weights.start - net.memory.parameters, op.weights.stride)
+        gradient = Operand(gradients + op.weights.start, op.weights.stride)
         op = op._replace(shards=shards, shard_stride=net.layout.size)
         yield op._replace(kind=Kind.GRADIENT, target=gradient)
         op = op._replace(kind=Kind.UPDATE, source=NONE, deltas=gradient)
     yield op
 
 
-def _from_sparse_rows(op: Op, memory: Memory, weights: Segment) -> tuple[Op, Op]:
+def _from_sparse_rows(op: Op, scratch: Scratch, weights: Segment) -> tuple[Op, Op]:
     """The first layer's LEARN as a gradient, and an update by it."""
-    gradient = Operand(memory.zeros(weights.rows * weights.stride), weights.stride)
+    gradient = Operand(scratch.take(weights.rows * weights.stride), weights.stride)
     op = op._replace(source=NONE, deltas=op.source if weights.transposed else op.deltas, transposed=weights.transposed)
     return op._replace(kind=Kind.SPARSE_GRADIENT, target=gradient), op._replace(kind=Kind.UPDATE, deltas=gradient)
 

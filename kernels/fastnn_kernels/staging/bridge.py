@@ -21,12 +21,12 @@ from .value import BUILDER, Value, builder
 class Record:
     """A NumPy record, whose fields load when they are read."""
 
-    def __init__(self, address: Pointer, layout: np.dtype) -> None:
-        self._address, self._layout = address, layout
+    def __init__(self, location: Pointer, layout: np.dtype) -> None:
+        self.location, self.layout = location, layout
 
     def __getattr__(self, name: str) -> Any:
-        dtype, offset = self._layout.fields[name][:2]  # type: ignore[index]
-        field = self._address + offset
+        dtype, offset = self.layout.fields[name][:2]  # type: ignore[index]
+        field = self.location + offset
         if dtype.names:
             return Record(field, dtype)
         elements = Pointer(field.llvm, dtype.base)

@@ -58,4 +58,6 @@ class Pointer:
 
 
 def stack_array(size: int, dtype: DTypeLike) -> Pointer:
-    return Pointer(cgutils.alloca_once(builder(), llvm_type(np.dtype(dtype)), size=size), dtype)
+    slot = cgutils.alloca_once(builder(), llvm_type(np.dtype(dtype)), size=size)
+    slot.align = 64
+    return Pointer(slot, dtype)

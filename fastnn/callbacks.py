@@ -1,0 +1,22 @@
+"""Ready-made callbacks for `Trainer.fit`."""
+
+from dataclasses import dataclass
+
+from .arguments import count, settle
+from .history import Epoch
+from .storage import PathLike
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Saves the trainer to `path` whenever its `epochs_trained` is a multiple of `every`."""
+
+    path: PathLike
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        settle(self, every=count("every", self.every))
+
+    def __call__(self, epoch: Epoch) -> None:
+        if epoch.trainer.epochs_trained % self.every == 0:
+            epoch.trainer.save(self.path)

@@ -1,0 +1,33 @@
+"""Checks of whole buffers, at the speed of memory."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ..staging import Pointer, Value, Variable, constant, kernel, span
+from .compilation import entry
+from .matrix import first_element
+from .tuning import lanes_of
+
+VECTORS_AT_ONCE = 4
+
+
+@kernel(types.boolean)
+def bounded(values: Pointer, count: Value, limit: Value) -> Any:
+    """Whether no value is NaN or larger in size than `limit`. Without its sign, a float's bits order as it does."""
+    integer = np.dtype(f"i{values.dtype.itemsize}")
+    bits, lanes = Pointer(values.llvm, integer), VECTORS_AT_ONCE * lanes_of(integer)
+    whole, largest = count & -lanes, Variable(constant(0, integer))
+    for width, first, stop in ((lanes, 0, whole), (1, whole, count)):
+        top = Variable(largest.value.broadcast(width))
+        for index in span(stop, width, start=first):
+            top.value = np.maximum(top.value, bits.load(index, width) & np.iinfo(integer).max)
+        largest.value = top.value.reduce(np.maximum)
+    return largest.value <= limit.astype(values.dtype).view(integer)
+
+
+@entry
+def all_bounded(values: np.ndarray, limit: float) -> bool:
+    """For a contiguous, one-dimensional array of float32 or float64."""
+    return bounded(first_element(values), len(values), limit)
