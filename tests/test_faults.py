@@ -138,7 +138,7 @@ def test_moments_never_turn_subnormal_and_the_callers_float_mode_stays():
     trainer = regressor(batch_size=1)
     trainer.fit(X, y, epochs=1)
     trainer.fit(X * [1, 0], y, epochs=10)
-    means = trainer._descent.network.export(trainer._descent.moments[0])[0]
+    means = trainer._descent.network.export(trainer._descent.moments[0])["0.weights"]
     assert means[0] != 0 == means[1]
     assert np.finfo(np.float32).tiny / np.float32(4) > 0
 

@@ -11,8 +11,9 @@ import threadpoolctl
 
 from cases import BODIES, assert_same_weights, classifier, examples, python
 from fastnn import Dense
-from fastnn_kernels.cpu import interpreter, threads
+from fastnn_kernels.cpu import threads
 from fastnn_kernels.cpu.pacing import Pacer
+from fastnn_kernels.cpu.workspace import Workspace
 
 
 def trained(body="dropout", batch_size=50, threads=2, dtype="float32"):
@@ -65,14 +66,14 @@ def test_a_forked_child_trains_with_a_team(whole_teams):
 
 
 def test_a_member_that_fails_does_not_hang_its_team(whole_teams, monkeypatch):
-    run = interpreter.run
+    run = Workspace._run
 
     def fail_in_a_worker(*arguments):
         if threading.current_thread() is not threading.main_thread():
             raise MemoryError
         run(*arguments)
 
-    monkeypatch.setattr(interpreter, "run", fail_in_a_worker)
+    monkeypatch.setattr(Workspace, "_run", fail_in_a_worker)
     with pytest.raises(MemoryError):
         trained()
 

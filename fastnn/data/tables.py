@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from fastnn_kernels.cpu.scanning import all_bounded
+
 from .device import DeviceFeatures, is_on_device, to_host
 
 BLOCK_BYTES = 256 << 10  # of a large array, taken at a time so that temporaries stay in the cache
 SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
+SCAN_BYTES = 1 << 30  # checked in one call, which cannot be interrupted
+_SCANNED = {np.dtype(kind): float(np.finfo(kind).max) for kind in (np.float32, np.float64)}
 
 
 def real_array(values: Any, name: str, dtype: np.dtype | None = None) -> np.ndarray:
@@ -18,17 +22,23 @@ def real_array(values: Any, name: str, dtype: np.dtype | None = None) -> np.ndar
     if array.dtype.kind == "f" and array.size:
         narrowed = dtype if dtype is not None and dtype.itemsize < array.itemsize else None
         limit = float(np.finfo(np.float64 if narrowed is None else narrowed).max)
-        if not (all_finite(array) if narrowed is None else _all_within(array, limit)):
+        if not _all_within(array, limit):
             raise _out_of_range(values, array, name, limit)
     return array
 
 
 def all_finite(array: np.ndarray) -> bool:
-    return all(np.count_nonzero(np.isfinite(block)) == block.size for block in row_blocks(array))
+    return array.dtype.kind != "f" or _all_within(array, math.inf)
 
 
 def _all_within(array: np.ndarray, limit: float) -> bool:
-    return all(-limit <= block.min() <= block.max() <= limit for block in row_blocks(array))
+    """Whether no value is NaN, infinite, or larger in size than `limit`."""
+    if array.dtype not in _SCANNED:
+        return all(np.isfinite(block).all() for block in row_blocks(array))
+    limit = min(limit, _SCANNED[array.dtype])
+    if array.flags.forc and array.nbytes <= SCAN_BYTES:
+        return all_bounded(array, limit)
+    return all(all_bounded(block, limit) for block in row_blocks(array))
 
 
 def feature_table(values: Any, name: str, dtype: np.dtype | None) -> Any:

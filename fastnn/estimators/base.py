@@ -248,25 +248,32 @@ class BaseMLP(Parameters):
         perceptron = getattr(self, "_perceptron", None) or conversion.blank_perceptron(self)
         return perceptron.holding(self.coefs_, self.intercepts_)
 
-    def _outputs(self, X: Any, *, logits: bool = False) -> np.ndarray:
+    def _outputs(self, X: Any) -> np.ndarray:
+        outputs = self._few_outputs(X)
+        return self._computed(self._checked(X)) if outputs is None else outputs
+
+    def _few_outputs(self, X: Any) -> np.ndarray | None:
+        """By the network's shortcut; or None, if the call must take the long way."""
         fitted = vars(self)
-        if "coefs_" not in fitted:
+        own = fitted.get("_perceptron")
+        if own is None or self.device != "cpu" or "feature_names_in_" in fitted or "coefs_" not in fitted:
+            return None
+        shortcut, rows = own.network.shortcut, from_list(X) if type(X) is list else X
+        if shortcut and own.owns(self.coefs_, self.intercepts_) and (outputs := shortcut.predict(rows)) is not None:
+            return _promoted(outputs, rows)
+        return None
+
+    def _checked(self, X: Any) -> Any:
+        if "coefs_" not in vars(self):
             check_is_fitted(self)
-        elif (
-            not logits
-            and self.device == "cpu"
-            and "feature_names_in_" not in fitted
-            and (own := fitted.get("_perceptron"))
-        ):
-            shortcut, rows = own.network.shortcut, from_list(X) if type(X) is list else X
-            if shortcut and own.owns(self.coefs_, self.intercepts_) and (outputs := shortcut.predict(rows)) is not None:
-                return _promoted(outputs, rows)
-        if not (hasattr(self, "n_features_in_") and self._is_plain(X)):
-            _refuse_masks(X=X)
-            X = validate_data(self, X, accept_sparse=["csr", "csc"], reset=False)
+        if hasattr(self, "n_features_in_") and self._is_plain(X):
+            return X
+        _refuse_masks(X=X)
+        return validate_data(self, X, accept_sparse=["csr", "csc"], reset=False)
+
+    def _computed(self, X: Any, *, logits: bool = False) -> np.ndarray:
         perceptron = self._current()
-        outputs = perceptron.outputs(_features(X, perceptron), self.device, self.threads, logits=logits)
-        return _promoted(outputs, X)
+        return _promoted(perceptron.outputs(_features(X, perceptron), self.device, self.threads, logits=logits), X)
 
 
 def _promoted(outputs: np.ndarray, X: Any) -> np.ndarray:

@@ -18,6 +18,7 @@ from fastnn_kernels.plan.stages import Objective
 from ..activations import ActivationLike
 from ..backends.protocol import Dataset
 from ..data.targets import class_labels, sample_weights
+from ..metrics import BLOCK_OUTPUTS
 from .base import BaseMLP, Targets
 
 
@@ -54,7 +55,14 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     def predict(self, X: Any) -> Any:
         """Each row's class; or, if the targets were multilabel, its row of 0 and 1."""
-        chosen = self._chosen(self._outputs(X))
+        outputs = self._few_outputs(X)
+        if outputs is None:  # in blocks, since the probabilities can be many times larger than the answer
+            X = self._checked(X)
+            X, step = X.tocsr() if scipy.sparse.issparse(X) else X, max(1, BLOCK_OUTPUTS // len(self.intercepts_[-1]))
+            blocks = (self._computed(X[start : start + step]) for start in range(0, X.shape[0], step))
+            chosen = np.concatenate([self._chosen(block) for block in blocks])
+        else:
+            chosen = self._chosen(outputs)
         if chosen.ndim == 1:
             return self.classes_[chosen]
         return scipy.sparse.csr_matrix(chosen) if self._sparse_labels else chosen
@@ -66,7 +74,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Their logarithms, computed from the logits, and so finite however confident."""
-        logits = self._outputs(X, logits=True)
+        logits = self._computed(self._checked(X), logits=True)
         if self.out_activation_ == "softmax":
             return log_softmax(logits, axis=1)
         if logits.shape[1] == 1:

@@ -16,24 +16,25 @@ from ..staging import Pointer, Value, builder, kernel
 from .compilation import entry, inner
 from .job import TALLY_STRIDE, Job
 from .matrix import address_of, first_element, pointer
-from .scanning import bounded
+from .scanning import bounded, doubles
 
 
 @kernel()
-def run_alone(job: Any, spare: Value, ticks: Value) -> None:
+def _call(loop: Value, job: Any, spare: Value, ticks: Value) -> None:
     word = ir.IntType(64)
-    loop = builder().inttoptr(job.loop.llvm, ir.FunctionType(ir.VoidType(), [word] * 6).as_pointer())
-    builder().call(loop, [job.location.address.llvm, spare.llvm, word(0), word(1), word(0), ticks.llvm])
+    function = builder().inttoptr(loop.llvm, ir.FunctionType(ir.VoidType(), [word] * 6).as_pointer())
+    builder().call(function, [job.location.address.llvm, spare.llvm, word(0), word(1), word(0), ticks.llvm])
 
 
-@kernel(types.CPointer(types.float64))
-def doubles(address: Value) -> Pointer:
-    return Pointer.at(address, np.float64)
+@inner
+def run_alone(job: Job, spare: int, ticks: int) -> None:
+    # Read here, because a kernel takes a record for constant, and these callers have just written theirs.
+    _call(job.loop, job, spare, ticks)
 
 
 @kernel(types.CPointer(types.int32))
-def _labels(job: Job) -> Pointer:
-    return Pointer.at(job.labels, np.int32)
+def _integers(address: Value) -> Pointer:
+    return Pointer.at(address, np.int32)
 
 
 @kernel()
@@ -59,13 +60,13 @@ def predict(jobs: np.ndarray, spare: int, limit: float) -> bool:
 
 @inner
 def _take_targets(job: Job, low: float, high: float) -> bool:
-    targets = doubles(job.targets.address)
+    targets, labels = doubles(job.targets.address), _integers(job.labels)
     for index in range(job.rows * (job.targets.row_bytes >> 3)):
         if not low <= targets[index] <= high:
             return False
         if job.labels:
-            _labels(job)[index] = np.int32(targets[index])
-            if _labels(job)[index] != targets[index]:
+            labels[index] = np.int32(targets[index])
+            if labels[index] != targets[index]:
                 return False
     return True
 

@@ -17,10 +17,10 @@ from ..plan.stages import Form
 from ..staging import Pointer, Value, builder, kernel
 from . import routines
 from .compilation import entry
-from .direct import doubles, run_alone
+from .direct import run_alone
 from .job import Job
 from .routines import address
-from .scanning import bounded
+from .scanning import bounded, doubles
 from .workspace import table
 
 # A call's scratch is on the stack, so that it allocates nothing and any number of threads can call at once.
@@ -130,12 +130,18 @@ def _clear(start: Value, count: Value) -> None:
 
 @overload_attribute(_PredictorType, "inputs")
 def _inputs(self: Any) -> Any:
-    return lambda self: _words(self)[1]
+    def get(self: Any) -> Any:
+        return _words(self)[1]
+
+    return get
 
 
 @overload_attribute(_PredictorType, "outputs")
 def _outputs(self: Any) -> Any:
-    return lambda self: _words(self)[2]
+    def get(self: Any) -> Any:
+        return _words(self)[2]
+
+    return get
 
 
 @overload_method(_PredictorType, "predict", jit_options={"fastmath": False, "_nrt": False})

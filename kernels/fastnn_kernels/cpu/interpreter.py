@@ -108,7 +108,7 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
 @inner
 def run_ticks(job: Job, team: Team, first_tick: int, stop_tick: int) -> None:
     # The first barrier holds a member until its team is awake. It passes at once if the member has been here.
-    turn = max(1, turns_taken(job, team))
+    turn = max(1, turns_taken(job, team)) if team.size > 1 else 0
     if team.size > 1 and not barrier(job, team, turn):
         return
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)

@@ -7,10 +7,19 @@ from numba import types
 
 from ..staging import Pointer, Value, Variable, constant, kernel, span
 from .compilation import entry
-from .matrix import first_element
 from .tuning import lanes_of
 
 VECTORS_AT_ONCE = 4
+
+
+@kernel(types.CPointer(types.float64))
+def doubles(address: Value) -> Pointer:
+    return Pointer.at(address, np.float64)
+
+
+@kernel(types.CPointer(types.float32))
+def _singles(address: Value) -> Pointer:
+    return Pointer.at(address, np.float32)
 
 
 @kernel(types.boolean)
@@ -28,6 +37,12 @@ def bounded(values: Pointer, count: Value, limit: Value) -> Any:
 
 
 @entry
+def _scan(address: int, count: int, double: bool, limit: float) -> bool:
+    """By address, so that one compilation serves every kind of array."""
+    return bounded(doubles(address), count, limit) if double else bounded(_singles(address), count, limit)
+
+
 def all_bounded(values: np.ndarray, limit: float) -> bool:
-    """For a contiguous, one-dimensional array of float32 or float64."""
-    return bounded(first_element(values), len(values), limit)
+    """For an array of float32 or float64, which is copied unless it is contiguous."""
+    flat = values.ravel("K")
+    return _scan(flat.ctypes.data, flat.size, flat.itemsize == 8, limit)
