@@ -1,6 +1,7 @@
 """The other libraries at their best: float32, compiled and warm. Each function returns one that runs an epoch."""
 
 import warnings
+from importlib.util import find_spec
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +13,7 @@ def scikit_learn(workload):
     warnings.simplefilter("ignore")
     X, y = workload.data()
     model = MLPClassifier(workload.sizes[1:-1], batch_size=workload.batch, alpha=0, random_state=0)
-    return lambda: model.partial_fit(X, y, classes=np.arange(workload.sizes[-1])).loss_
+    return lambda: model.partial_fit(X, y, classes=np.arange(workload.classes)).loss_
 
 
 def _pytorch_training(workload, device, **adam):
@@ -28,9 +29,12 @@ def _pytorch_training(workload, device, **adam):
     model = torch.nn.Sequential(*layers[:-1]).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, **adam)
 
+    criterion = torch.nn.BCEWithLogitsLoss() if workload.binary else torch.nn.CrossEntropyLoss()
+    y = y[:, None].float() if workload.binary else y
+
     def step(rows):
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(X.index_select(0, rows)), y.index_select(0, rows))
+        loss = criterion(model(X.index_select(0, rows)), y.index_select(0, rows))
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -103,7 +107,8 @@ def jax(workload):
     import optax
 
     X, y = map(jax.numpy.asarray, workload.data())
-    start, _, train = _jax_training(workload.sizes, optax.softmax_cross_entropy_with_integer_labels)
+    loss = optax.sigmoid_binary_cross_entropy if workload.binary else optax.softmax_cross_entropy_with_integer_labels
+    y, (start, _, train) = y[:, None].astype(np.float32) if workload.binary else y, _jax_training(workload.sizes, loss)
     rng, state, train = np.random.default_rng(0), start(), jax.jit(train, static_argnums=1)
 
     def epoch():
@@ -148,3 +153,4 @@ def jax_search(X, y, folds, hidden, rates, epochs, batch, *, over_rates=False):
 
 
 PEERS = {"scikit-learn": ("sklearn", scikit_learn), "PyTorch": ("torch", pytorch), "JAX": ("optax", jax)}
+INSTALLED = {name: make for name, (module, make) in PEERS.items() if find_spec(module)}

@@ -1,14 +1,11 @@
 """Whole epochs through `Trainer.fit`, beside the reference and every installed peer."""
 
-from importlib.util import find_spec
-
 import pytest
 
-from peers import PEERS
+from peers import INSTALLED
 from rivals import Local, at_each_thread_count
 from workloads import WORKLOADS
 
-INSTALLED = {name: make for name, (module, make) in PEERS.items() if find_spec(module)}
 
 
 def epochs_of(trainer, X, y, **settings):
