@@ -7,7 +7,6 @@ from rivals import Local, at_each_thread_count
 from workloads import WORKLOADS
 
 
-
 def epochs_of(trainer, X, y, **settings):
     return lambda: trainer.fit(X, y, epochs=1, **settings)["loss"][0]
 

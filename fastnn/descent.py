@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     rate: Rate
     batch_size: int | None
     shuffle: bool | np.ndarray  # or this pass's row numbers, in order
+    bfloat16: bool = False
 
 
 class Descent:
@@ -143,6 +144,7 @@ class Course:
             descent.steps,
             descent.noise_key,
             order,
+            settings.bfloat16,
         )
 
 

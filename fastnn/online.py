@@ -30,7 +30,7 @@ class Learner:
                 network.layout,
                 network.parameters,
                 network.scalings(),
-                form=Form(labels),
+                form=Form(labels, bfloat16=settings.bfloat16),
                 limits=target_limits(formula, labels, network.outputs),
                 objective=settings.objective,
                 rule=settings.rule,

@@ -6,8 +6,10 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
+
 from . import losses, metrics, optimizers, preparation, state, storage
-from .arguments import count, flag, optional_count
+from .arguments import choice, count, flag, optional_count
 from .backends import backend_class
 from .backends.work import serve
 from .data.tables import column_names
@@ -31,6 +33,7 @@ class Trainer:
 
     `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", "cuda", or
     "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
+    `precision="bfloat16"` rounds the factors of large layers' products in training, which doubles their speed.
     These attributes may be changed between calls; and but for `loss`, `device` and `threads`, by a callback.
 
     >>> import fastnn
@@ -50,12 +53,14 @@ class Trainer:
         shuffle: bool = True,
         device: str = "cpu",
         threads: int | None = None,
+        precision: str | None = None,
     ) -> None:
         if not isinstance(model, Sequential):
             raise TypeError(f"model must be a fastnn.Sequential, not {type(model).__name__}")
         self._model = model
         self.loss, self.optimizer = losses.checked(loss), optimizers.checked(optimizer)
         self.batch_size, self.shuffle, self.device, self.threads = batch_size, shuffle, device, threads
+        self.precision = precision
         self._descent: Descent | None = None
         self._learner: Learner | None = None
         self._learner_state: tuple[Any, ...] = ()  # what it was made for
@@ -127,7 +132,7 @@ class Trainer:
     def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """One update, with these rows as the batch. Returns their loss before it."""
         network, learner = self._model._network, self._learner
-        state_now = (self.loss, self.optimizer, self.device, network, network and network.revision)
+        state_now = (self.loss, self.optimizer, self.device, self.precision, network, network and network.revision)
         if state_now != self._learner_state:
             learner = None
         elif learner and sample_weight is None and learner.checks_targets and (loss := learner.step(X, y)) is not None:
@@ -141,7 +146,7 @@ class Trainer:
         if self.device == "cpu" and descent and descent.formula == settings.rule.formula:
             if not (learner and learner.serves(data.form.labels)):
                 learner = Learner(descent, settings, data.form.labels)
-                self._learner, self._learner_state = learner, (*state_now[:3], network, network.revision)
+                self._learner, self._learner_state = learner, (*state_now[:4], network, network.revision)
             if (loss := learner.step(data.features, data.targets, data.weights)) is not None:
                 network.feature_names = network.feature_names or column_names(X)
                 return loss
@@ -181,7 +186,7 @@ class Trainer:
         kept = {name: getattr(self, name) for name in _PLACEMENT}
         kept |= {"loss": losses.checked(self.loss), "optimizer": optimizers.checked(self.optimizer)}
         kept |= {"batch_size": optional_count("batch_size", self.batch_size), "shuffle": flag("shuffle", self.shuffle)}
-        descent = self._current_descent()
+        kept["precision"], descent = _precision(self.precision), self._current_descent()
         return {"version": state.VERSION, "model": self._model, "descent": descent and descent.export()} | kept
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
@@ -192,6 +197,7 @@ class Trainer:
             optional_count("batch_size", kept["batch_size"]),
             flag("shuffle", kept["shuffle"]),
         )
+        self.precision = _precision(kept.get("precision"))  # a file may leave it out
         vars(self).update({name: kept[name] for name in _PLACEMENT})
         if kept["descent"] is not None:
             self._begin(self._model._built()).restore(kept["descent"])
@@ -214,7 +220,17 @@ class Trainer:
             optimizer.learning_rate,
             batch_size,
             flag("shuffle", self.shuffle),
+            self._rounds_products(),
         )
+
+    def _rounds_products(self) -> bool:
+        if _precision(self.precision) is None:
+            return False
+        if self.device != "cpu" or self._model.dtype != "float32":
+            raise ValueError('precision="bfloat16" needs device="cpu" and a float32 model')
+        if not HAS_BFLOAT16:
+            raise ValueError('precision="bfloat16" needs AVX-512 BF16, which this processor lacks; use precision=None')
+        return True
 
     def _begin(self, network: Network, X: Any = None) -> Descent:
         """Called once every argument is known to be good."""
@@ -222,3 +238,7 @@ class Trainer:
         network.feature_names = network.feature_names or column_names(X)
         self._descent = self._current_descent() or Descent(network, self._model.seed)
         return self._descent
+
+
+def _precision(precision: str | None) -> str | None:
+    return None if precision is None else choice("precision", precision, ["bfloat16"])

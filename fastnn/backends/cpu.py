@@ -67,9 +67,9 @@ class Session:
     def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
         # Between the epochs of a fit, usually only the step, the rates and the order change.
         shape = (plan.objective, plan.rule, id(plan.moments), plan.batch_rows, len(plan.rates), plan.order is None)
-        if shape != self._prepared_for:
+        if (shape, plan.bfloat16) != self._prepared_for:
             self._prepare(plan)
-            self._prepared_for = shape
+            self._prepared_for = shape, plan.bfloat16
         if isinstance(plan.order, int):
             self._shuffler.shuffle(plan.order)
         elif plan.order is not None:
@@ -118,7 +118,8 @@ class Session:
 
     def _prepare(self, plan: Pass) -> None:
         rows, tables = self._data.rows, self._tables
-        routine = routines.for_training(self._engine.layout, self._form, plan.objective, plan.largest_batch(rows))
+        form = self._form._replace(bfloat16=plan.bfloat16)
+        routine = routines.for_training(self._engine.layout, form, plan.objective, plan.largest_batch(rows))
         self._workspace = workspace = self._engine.training_workspace(routine)
         self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
         if plan.order is not None:

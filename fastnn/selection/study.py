@@ -72,7 +72,7 @@ def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
     """An untrained trainer of the same description. It holds no weights until it is used."""
     if not isinstance(trainer, Trainer):
         raise TypeError(f"expected a fastnn.Trainer, not {type(trainer).__name__}")
-    model, names = trainer.model, ("batch_size", "shuffle", "device", "threads")
+    model, names = trainer.model, ("batch_size", "shuffle", "device", "threads", "precision")
     fresh = Sequential(model.layers, inputs=model.inputs, seed=model.seed if seed is None else seed, dtype=model.dtype)
     return Trainer(fresh, trainer.loss, trainer.optimizer, **{name: getattr(trainer, name) for name in names})
 

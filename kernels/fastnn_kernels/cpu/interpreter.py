@@ -14,19 +14,22 @@ from ..plan.ops import Kind, Op, record_dtype
 from ..plan.ticks import locate
 from ..staging import Pointer, Value, kernel
 from .compilation import exported, inner
+from .dots import dots, dots_of_row
 from .elementwise import activate, finish_in_place, select
 from .job import Chunk, Job, Team
-from .learning import apply_gradient, learn, shard_gradients
+from .learning import apply_gradient, learn, sum_gradients
 from .losses import cross_entropy, elementwise_loss
-from .matrix import Strided, item_bytes, operands
+from .matrix import Strided, corner, item_bytes, operands
 from .normalization import moments, norm_gradient, normalize, normalize_backward, track
-from .product import dots, multiply
+from .pairs import pair_columns, pair_shared
+from .product import multiply
 from .softmax import softmax, softmax_backward
 from .sparse import sparse_gradient, sparse_product
 from .system import FLUSH_SUBNORMALS, float_mode, set_float_mode
 from .tables import gather, scatter
 from .team import barrier, share, turns_taken
-from .tile import Epilogue
+from .tile import Epilogue, multiply_row
+from .tuning import GROUP_COLUMNS
 from .update import Pace, debiasing, learning_rate
 
 inner(locate)
@@ -43,16 +46,46 @@ def _bound(job: Job, sweep: Value) -> Value:
 
 
 @inner
+def column_groups(op: Op, chunk: Chunk, team: Team) -> int:
+    """Into how many a team cuts a divisible product's columns, so that each member's block is nearly square."""
+    groups = 1
+    for count in range(2, min(team.size, op.columns // GROUP_COLUMNS) + 1):
+        if team.size % count == 0 and op.columns * team.size > count * count * chunk.rows:
+            groups = count
+    return groups
+
+
+@inner
+def on_my_block(job: Job, op: Op, chunk: Chunk, team: Team, groups: int) -> None:
+    """A product. Each element is summed in one order whoever has it, so its cut may follow the team's size."""
+    top, rows, left, columns = chunk.place, chunk.mine, 0, op.columns
+    if groups > 1:
+        top, bottom = share(Team(team.member // groups, team.size // groups, team.spare), chunk.rows, 2)
+        left, right = share(Team(team.member % groups, groups, team.spare), op.columns, LINE_BYTES // 4)
+        rows, columns = bottom - top, right - left
+    on = operands(job, op, top, left, team.spare)
+    source, end = corner(on.source, 0, -left), Epilogue(on.target, on.bias, op.finish, on.slopes)
+    weights = corner(on.deltas, -top, 0) if op.paired else on.weights
+    weights = corner(weights, left, -left) if op.transposed else weights
+    if op.kind == Kind.DOTS:
+        if rows == 1:
+            dots_of_row(columns, op.depth, source, weights, end)
+        else:
+            dots(rows, columns, op.depth, source, weights, end)
+    elif rows == 1 and not (op.transposed or op.paired):
+        multiply_row(columns, op.depth, source, weights, end)
+    elif rows:
+        factor = Strided(source.data, source.stride, np.int64(1))
+        multiply(rows, columns, op.depth, factor, weights, op.transposed != 0, end, op.paired, team.spare)
+
+
+@inner
 def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
-    kind, rows, on = op.kind, chunk.mine, operands(job, op, chunk.first, 0, team.spare)
-    end = Epilogue(on.target, on.bias, op.finish, on.slopes)
-    if kind == Kind.PRODUCT:
-        left = Strided(on.source.data, on.source.stride, np.int64(1))
-        multiply(rows, op.columns, op.depth, left, on.weights, op.transposed != 0, end, team.spare)
-    elif kind == Kind.DOTS:
-        dots(rows, op.columns, op.depth, on.source, on.weights, end)
-    elif kind == Kind.SPARSE_PRODUCT:
-        sparse_product(job, op, chunk, on.weights, end)
+    kind, rows, on = op.kind, chunk.mine, operands(job, op, chunk.place, 0, team.spare)
+    if kind == Kind.SPARSE_PRODUCT:
+        sparse_product(job, op, chunk, on.weights, Epilogue(on.target, on.bias, op.finish, on.slopes))
+    elif kind == Kind.PAIR_SIGNALS:
+        pair_columns(rows, op.columns, op.position, on.source, on.target, on.none)
     elif kind == Kind.GATHER_FEATURES:
         gather(job, job.features, chunk, op.columns, on.target)
     elif kind == Kind.GATHER_TARGETS:
@@ -97,12 +130,42 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
     if op.kind == Kind.LEARN:
         learn(job, op, chunk, pace, team, on)
     elif op.kind == Kind.GRADIENT:
-        shard_gradients(job, op, chunk, team, on)
+        sum_gradients(job, op, chunk, team, on)
     elif op.kind == Kind.UPDATE:
         apply_gradient(job, op, chunk, pace, team, on)
     elif op.kind == Kind.SPARSE_GRADIENT:
         first, stop = share(team, op.depth, 1)
         sparse_gradient(job, op, chunk, first, stop, on.deltas, on.target)
+    else:
+        pair_shared(op, chunk, team, on)
+
+
+@inner
+def run_ops(job: Job, chunk: Chunk, team: Team, first: int, stop: int, turn: int) -> int:
+    """Returns how many barriers this member has now passed, or -1 if the team was told to stop."""
+    pace = Pace(learning_rate(job, chunk, team.spare), debiasing(job, chunk, team.spare))
+    for position in range(first, stop):
+        op = _op_at(job, position, team.spare)
+        waits = op.kind == Kind.BARRIER and team.size > 1
+        if op.kind == Kind.PRODUCT or op.kind == Kind.DOTS:
+            groups = column_groups(op, chunk, team) if op.divisible else 1
+            waits = groups > 1
+            if waits:  # it reads and writes other members' rows
+                turn += 1
+                if not barrier(job, team, turn):
+                    return -1
+            on_my_block(job, op, chunk, team, groups)
+        elif op.kind < Kind.MOMENTS:
+            on_my_rows(job, op, chunk, team)
+        elif op.kind < Kind.GRADIENT:
+            on_my_columns(job, op, chunk, team)
+        elif op.kind < Kind.BARRIER:
+            on_my_weights(job, op, chunk, pace, team)
+        if waits:
+            turn += 1
+            if not barrier(job, team, turn):
+                return -1
+    return turn
 
 
 @inner
@@ -113,26 +176,18 @@ def run_ticks(job: Job, team: Team, first_tick: int, stop_tick: int) -> None:
         return
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)
     for number in range(first_tick, stop_tick):
-        tick = locate(job, job.sweeps, job.shards * job.shard_rows, number)
-        if tick.rows <= 0:
-            continue
-        mine = max(0, min(stop, tick.rows) - first)
-        chunk = Chunk(
-            job.first_step + tick.batch, tick.batch_rows, tick.offset, tick.rows, tick.position + first, first, mine
-        )
-        pace = Pace(learning_rate(job, chunk, team.spare), debiasing(job, chunk, team.spare))
-        for position in range(_bound(job, tick.sweep), job.op_count if tick.closes else _bound(job, tick.sweep + 1)):
-            op = _op_at(job, position, team.spare)
-            if op.kind < Kind.MOMENTS:
-                on_my_rows(job, op, chunk, team)
-            elif op.kind < Kind.GRADIENT:
-                on_my_columns(job, op, chunk, team)
-            elif op.kind < Kind.BARRIER:
-                on_my_weights(job, op, chunk, pace, team)
-            elif team.size > 1:
-                turn += 1
-                if not barrier(job, team, turn):
-                    return
+        tick, top = locate(job, job.sweeps, job.shards * job.shard_rows, number), first
+        while tick.rows > 0:  # each piece of this member's rows goes through the sweep in the same scratch
+            bottom = min(stop, top + job.piece_rows)
+            mine, step = max(0, min(bottom, tick.rows) - top), job.first_step + tick.batch
+            chunk = Chunk(step, tick.batch_rows, tick.offset, tick.rows, tick.position + top, top, bottom, mine, first)
+            last_op = job.op_count if tick.closes and bottom == stop else _bound(job, tick.sweep + 1)
+            turn = run_ops(job, chunk, team, _bound(job, tick.sweep), last_op, turn)
+            if turn < 0:
+                return
+            if bottom == stop:
+                break
+            top = bottom
 
 
 def run(job: Job, spare: Pointer, member: int, team_size: int, first_tick: int, stop_tick: int) -> None:

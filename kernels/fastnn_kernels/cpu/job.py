@@ -37,6 +37,7 @@ class Job(NamedTuple):
     chunks: int
     shards: int
     shard_rows: int
+    piece_rows: int
     loop: int  # the compiled `interpreter.run`, for compiled callers
     ops: int
     op_count: int
@@ -73,6 +74,9 @@ class Chunk(NamedTuple):
     batch_rows: Any
     offset: Any  # of the chunk in its batch
     rows: Any
-    position: Any  # of this member's first row, in the job's order
-    first: Any  # this member's first row in the chunk
+    # The rest are of the piece that this member has in hand.
+    position: Any  # of its first row, in the job's order
+    first: Any  # its first row in the chunk
+    stop: Any  # where it would end in a full chunk
     mine: Any  # how many rows it has
+    place: Any  # its first row in the scratch

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..plan.layout import LINE_BYTES
 from ..plan.ops import Op
 from .compilation import inner
 from .job import Chunk, Job, Team
@@ -21,48 +22,65 @@ def _transpose(matrix: Matrix) -> Strided:
 
 
 @inner
+def _my_block(op: Op, team: Team, granule: int) -> tuple[int, int, int, int]:
+    """This member's rows of a segment, and its columns. Penalties are tallied by row, so only a bias is cut across."""
+    if op.depth == 1 and not op.treatment.decay:
+        left, right = share(team, op.columns, LINE_BYTES // item_bytes(team.spare))
+        return 0, 1, left, right
+    top, bottom = share(team, op.depth, granule)
+    return top, bottom, 0, op.columns
+
+
+@inner
+def _depth(op: Op, rows: int) -> int:
+    return (rows + 1) >> 1 if op.paired else rows
+
+
+@inner
 def learn(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) -> None:
-    """Computes this member's rows of the gradient a block at a time, and applies each while it is in L1."""
-    first, stop = share(team, op.depth, 2)
+    """Computes this member's part of the gradient a block at a time, and applies each while it is in L1."""
+    (first, stop, column, right), depth = _my_block(op, team, 2), _depth(op, chunk.rows)
     size = item_bytes(team.spare)
     # A block's sums must be complete, so a deep product gives up width instead.
-    deep = chunk.rows > DEPTH_BLOCK
-    column_block = (PACKED_BYTES // chunk.rows & -PANEL_BYTES if deep else BLOCK_ROW_BYTES) // size
+    column_block = (PACKED_BYTES // depth & -PANEL_BYTES if depth > DEPTH_BLOCK else BLOCK_ROW_BYTES) // size
     block = Matrix(shift(team.spare, PACKING_ROOM // size), min(column_block, on.weights.stride))
     block_rows = stop - first
     if block_rows * block.stride * size > GRADIENT_BYTES:
         block_rows = GRADIENT_BYTES // (block.stride * size * TILE_ROWS) * TILE_ROWS
 
     end, gradient = Epilogue(block, on.none, np.int64(NOTHING), on.none), Gradient(block, on.none, op.shards)
-    column = 0
-    while column < op.columns:
-        columns = min(column_block, op.columns - column)
-        panels = as_panels(stop - first, columns, chunk.rows, corner(on.deltas, 0, column), False, team.spare)
+    while column < right:
+        columns = min(column_block, right - column)
+        panels = as_panels(stop - first, columns, depth, corner(on.deltas, 0, column), False, team.spare)
         row = first
         while row < stop:
             rows = min(block_rows, stop - row)
-            multiply_block(rows, columns, chunk.rows, _transpose(corner(on.source, 0, row)), panels, end)
+            multiply_block(rows, columns, depth, _transpose(corner(on.source, 0, row)), panels, end, op.paired)
             update(job, op, chunk, pace, row, rows, columns, gradient, corner(on.weights, row, column))
             row += rows
         column += columns
 
 
 @inner
-def shard_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) -> None:
-    first, stop = share(team, job.shards, 1)
-    for shard in range(first, stop):
-        top = shard * job.shard_rows
-        rows = max(0, min(job.shard_rows, chunk.rows - top))
-        gradient = corner(on.target, 0, shard * op.shard_stride)
+def sum_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) -> None:
+    """Each of this member's shards into a copy of its own; or, if there is one copy, all rows into its part of that."""
+    (top, bottom, left, right), first, stop, step, place = _my_block(op, team, 2), 0, chunk.rows, chunk.rows, 0
+    if op.shards > 1:
+        top, bottom, left, right = 0, op.depth, 0, op.columns
+        first, stop, step, place = chunk.first, chunk.stop, job.shard_rows, chunk.place
+    for row in range(first, stop, step):
+        depth, at = _depth(op, max(0, min(step, chunk.rows - row))), place + row - first
+        gradient = corner(on.target, top, row // step * op.shard_stride + left)
         end = Epilogue(gradient, gradient if chunk.offset else on.none, np.int64(NOTHING), on.none)
-        left, right = _transpose(corner(on.source, top, 0)), corner(on.deltas, top, 0)
-        multiply(op.depth, op.columns, rows, left, right, False, end, team.spare)
+        factors = _transpose(corner(on.source, at, top)), corner(on.deltas, at, left)
+        multiply(bottom - top, right - left, depth, factors[0], factors[1], False, end, op.paired, team.spare)
 
 
 @inner
 def apply_gradient(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) -> None:
     first, stop = share(team, op.depth, 1)
-    for shard in range(op.shards):
-        claim(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
+    if op.shards > 1:
+        for shard in range(op.shards):
+            claim(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
     gradient = Gradient(corner(on.deltas, first, 0), on.source, op.shards)
     update(job, op, chunk, pace, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))

@@ -15,15 +15,18 @@ def _place(panels: Panels, k: Any, column: Any, lanes: int) -> Any:
     return column // width * panels.panel_step + k * width + column % width
 
 
+def swapped(first: Value, second: Value, block: int) -> tuple[Any, Any]:
+    """The odd blocks of the first vector exchanged with the even blocks of the second."""
+    low = [lane + first.lanes - block if lane & block else lane for lane in range(first.lanes)]
+    return first.shuffle(low, second), first.shuffle([lane + block for lane in low], second)
+
+
 def transposed(rows: list[Any]) -> list[Any]:
     """A square of vectors, transposed by swapping ever larger blocks across the diagonal."""
     lanes, rows = len(rows), list(rows)
     for block in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
-        high = [lane + block for lane in low]
         for upper in (row for row in range(lanes) if not row & block):
-            first, second = rows[upper], rows[upper + block]
-            rows[upper], rows[upper + block] = first.shuffle(low, second), first.shuffle(high, second)
+            rows[upper], rows[upper + block] = swapped(rows[upper], rows[upper + block], block)
     return rows
 
 

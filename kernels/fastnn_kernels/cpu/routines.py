@@ -16,6 +16,7 @@ from . import interpreter
 
 KEPT_ROUTINES = 64
 IS_PRODUCT = np.isin(range(len(Kind) + 1), (Kind.PRODUCT, Kind.DOTS, Kind.GRADIENT, Kind.LEARN))
+MEMBER_WEIGHTS = 1 << 14  # the least share of a divisible product
 PASS_FLOPS = 20  # what an element of any other operation is worth
 
 
@@ -28,12 +29,17 @@ class Routine:
         self.dtype, self.scratch = dtype, Scratch(functools.partial(row_stride, dtype=dtype))
         program = lower(self.scratch)
         self.batching, self.sweeps, self.tallies = program.batching, program.sweeps, program.tallies
-        self._ops = ops = np.array(program.ops, record_dtype(Op, dtype))
-        self._bounds = np.array(program.bounds, np.int64)
+        self.most_members = self.batching.shards
+        if largest := max(op.depth * op.columns * op.divisible for op in program.ops):
+            self.most_members = max(self.most_members, largest // MEMBER_WEIGHTS)
+        needed = [self.most_members > 1 or op.kind != Kind.BARRIER for op in program.ops]
+        self._ops = ops = np.array(program.ops, record_dtype(Op, dtype))[needed]
+        self._bounds = np.cumsum([0, *needed], dtype=np.int64)[program.bounds]
         self.loop = interpreter.loop(dtype)
         self.fields: dict[str, Any] = {
             "shards": self.batching.shards,
             "shard_rows": self.batching.shard_rows,
+            "piece_rows": self.batching.piece_rows or self.batching.chunk_rows,
             "loop": self.loop.address,
             "ops": address(ops),
             "op_count": len(ops),

@@ -60,3 +60,21 @@ def publish(address: Value, value: Value) -> None:
 @kernel(types.int64)
 def observe(address: Value) -> Value:
     return Value(builder().load_atomic(Pointer.at(address, np.int64).llvm, "acquire", 8), np.int64)
+
+
+def plus_paired_products(total: Value, left: Value, right: Value) -> Value:
+    """Each lane of the factors holds two bfloat16 numbers. Only where `HAS_BFLOAT16`."""
+    halves = ir.VectorType(_BFloat(), 2 * total.lanes)
+    factors = (builder().bitcast(factor.llvm, halves) for factor in (left, right))
+    return Value(llvm_call("llvm.x86.avx512bf16.dpbf16ps.512", total.llvm.type, total.llvm, *factors), total.dtype)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..plan.ops import Op
-from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, span, when
+from ..staging import Pointer, Variable, cases, constant, either, kernel, span, when
 from .job import ELEMENTS, TALLY_STRIDE, Chunk, Job, Table
 from .matrix import Matrix
 from .tuning import PREFETCH_ROWS
@@ -45,11 +45,12 @@ def _scaling(table: Table, column: Any, lanes: int) -> tuple[Any, Any]:
 
 
 @kernel(shared=True)
-def gather(job: Job, table: Table, chunk: Chunk, columns: Value, target: Matrix) -> None:
+def gather(job: Job, table: Table, chunk: Chunk, columns: Any, target: Matrix) -> None:
     """Scales in float64, so that a large offset does not swallow a column before it is narrowed."""
     address, row_bytes, column_bytes = table.address, table.row_bytes, table.column_bytes
     for element in cases(table.element, ELEMENTS):
-        whole = np.where(column_bytes == element.itemsize, columns & -target.lanes, 0)
+        # The last vector overlaps the one before it, so only rows that are narrow or strided go an element at a time.
+        whole = np.where((column_bytes == element.itemsize) & (columns >= target.lanes), columns, 0)
         for scaled in either(table.factor != 0):
             for row in span(chunk.mine):
                 start = address + row_at(job, chunk.position + row) * row_bytes
@@ -60,6 +61,7 @@ def gather(job: Job, table: Table, chunk: Chunk, columns: Value, target: Matrix)
                 for lanes, first, stop in ((target.lanes, 0, whole), (1, whole, columns)):
                     for column in span(stop, lanes, start=first):
                         if lanes > 1:
+                            column = np.minimum(column, columns - lanes)
                             ahead.prefetch(column * column_bytes)
                         x = _read(start + column * column_bytes, element, lanes)
                         if scaled:

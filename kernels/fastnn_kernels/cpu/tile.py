@@ -5,6 +5,7 @@ of the right operand, and adds their products with one broadcast element of each
 of the left. Each element is summed in order of k, so its bits do not depend on the tile's shape.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,12 @@ import numpy as np
 from ..formulas.activations import relu
 from ..plan.ops import Finish
 from ..staging import Pointer, Value, Variable, cases, kernel, loop_while, span, when
+from .compilation import inner
 from .matrix import Matrix, Strided
-from .tuning import PREFETCH_DEPTH, TUNING
+from .system import plus_paired_products
+from .tuning import HAS_BFLOAT16, PREFETCH_DEPTH, TUNING
+
+Add = Callable[[Value, Value, Value], Value]  # of a sum and two factors
 
 
 class Panels(NamedTuple):
@@ -41,7 +46,9 @@ def finished(finish: Finish, value: Any, slopes: Pointer) -> Any:
     return value * slopes.load(0, value.lanes) if finish == Finish.MULTIPLY else value
 
 
-def _tile(rows: list[Any], columns: list[Any], depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
+def _tile(
+    rows: list[Any], columns: list[Any], depth: Value, left: Strided, right: Panels, end: Epilogue, add: Add
+) -> None:
     lanes, per_panel = end.result.lanes, TUNING.panel_vectors
     first_panel = right.data + columns[0] // (per_panel * lanes) * right.panel_step
     vectors = [first_panel + v // per_panel * right.panel_step + v % per_panel * lanes for v in range(len(columns))]
@@ -54,7 +61,7 @@ def _tile(rows: list[Any], columns: list[Any], depth: Value, left: Strided, righ
         for start, row_sums in zip(starts, sums, strict=True):
             element = start[k * left.column_step].broadcast(lanes)
             for total, vector in zip(row_sums, right_row, strict=True):
-                total.value = total.value.plus_product(element, vector)
+                total.value = add(total.value, element, vector)
 
     cells = [
         (row, column, total)
@@ -71,9 +78,8 @@ def _tile(rows: list[Any], columns: list[Any], depth: Value, left: Strided, righ
         end.result.store(row, column, total.value)
 
 
-@kernel(shared=True)
-def multiply_block(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
-    """`end.result` = epilogue(left @ right). A strip of `left` stays in L1 while the panels pass."""
+def _cover(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue, add: Add) -> None:
+    """A strip of `left` stays in L1 while the panels pass."""
     heights, lanes = sorted(TUNING.tiles), end.result.lanes
     top = Variable(0)
     for _ in loop_while(lambda: top.value < rows):
@@ -87,6 +93,39 @@ def multiply_block(rows: Value, columns: Value, depth: Value, left: Strided, rig
             column = Variable(0)
             for width in TUNING.tiles[height]:
                 for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
-                    _tile(strip, [column.value + v * lanes for v in range(width)], depth, left, right, end)
+                    _tile(strip, [column.value + v * lanes for v in range(width)], depth, left, right, end, add)
                     column.value += width * lanes
             top.value += height
+
+
+@kernel(shared=True)
+def _by_floats(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
+    _cover(rows, columns, depth, left, right, end, Value.plus_product)
+
+
+@kernel(shared=True)
+def _by_pairs(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
+    if HAS_BFLOAT16 and end.result.dtype == np.float32:
+        _cover(rows, columns, depth, left, right, end, plus_paired_products)
+
+
+@inner
+def multiply_block(
+    rows: int, columns: int, depth: int, left: Strided, right: Panels, end: Epilogue, paired: int
+) -> None:
+    """`end.result` = epilogue(left @ right)."""
+    if paired:
+        _by_pairs(rows, columns, depth, left, right, end)
+    else:
+        _by_floats(rows, columns, depth, left, right, end)
+
+
+@kernel()
+def multiply_row(columns: Value, depth: Value, left: Matrix, right: Matrix, end: Epilogue) -> None:
+    """The same bits for one row, inlined and with no blocks, since a small layer's time would go on those."""
+    lanes, column = left.lanes, Variable(0)
+    row, panels = Strided(left.data, 0, 1), Panels(right.data, right.stride, TUNING.panel_vectors * lanes)
+    for width in TUNING.tiles[1]:
+        for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
+            _tile([0], [column.value + v * lanes for v in range(width)], depth, row, panels, end, Value.plus_product)
+            column.value += width * lanes

@@ -12,15 +12,16 @@ class Tuning(NamedTuple):
     # For each height of tile, its widths in vectors. Sums, one row of the right operand and one
     # broadcast must fit the registers. Low tiles are wider, to keep eight sums in flight.
     tiles: dict[int, tuple[int, ...]]
+    dot_rows: int  # of a tile of dot products, which has up to four columns
 
 
 _SIXTEEN_REGISTERS = {6: (2, 1), 4: (2, 1), 2: (4, 2, 1), 1: (8, 4, 2, 1)}
 _THIRTY_TWO_REGISTERS = {6: (4, 3, 2, 1), 4: (4, 3, 2, 1), 2: (4, 3, 2, 1), 1: (8, 4, 3, 2, 1)}
 TUNINGS = {
-    "avx512": Tuning(64, 4, _THIRTY_TWO_REGISTERS),
-    "avx2": Tuning(32, 2, _SIXTEEN_REGISTERS),
-    "neon": Tuning(16, 4, _THIRTY_TWO_REGISTERS),
-    "generic": Tuning(16, 2, _SIXTEEN_REGISTERS),
+    "avx512": Tuning(64, 4, _THIRTY_TWO_REGISTERS, 4),
+    "avx2": Tuning(32, 2, _SIXTEEN_REGISTERS, 2),
+    "neon": Tuning(16, 4, _THIRTY_TWO_REGISTERS, 4),
+    "generic": Tuning(16, 2, _SIXTEEN_REGISTERS, 2),
 }
 
 # A packed block of the right operand is DEPTH_BLOCK rows of BLOCK_ROW_BYTES: half of a small L2.
@@ -36,6 +37,7 @@ SPARE_BYTES = PACKING_ROOM + GRADIENT_BYTES  # for each thread
 PREFETCH_DEPTH = 8  # how far a tile looks ahead
 CLAIM_BYTES = 96 << 10  # the most that is asked for at once from another core's cache
 PREFETCH_ROWS = 8  # how far the gather looks ahead
+GROUP_COLUMNS = 64  # the fewest of a product that a member takes
 SPINS_BEFORE_YIELD = 256
 
 # From Numba's target, never the host's: the disk cache is keyed on the same tuple.
@@ -53,6 +55,7 @@ def _instruction_set() -> str:
 
 INSTRUCTION_SET = _instruction_set()
 TUNING = TUNINGS[INSTRUCTION_SET]
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES.split(",")
 
 
 def lanes_of(dtype: np.dtype) -> int:

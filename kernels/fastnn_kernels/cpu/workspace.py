@@ -30,7 +30,7 @@ class Workspace:
         self._scratch = aligned_zeros(routine.scratch.size, routine.dtype)
         self._scratch[routine.scratch.one] = 1
         self._tallies = aligned_zeros((routine.tallies, TALLY_STRIDE), np.float64)
-        self._flags = aligned_zeros((routine.batching.shards + 1, FLAG_BYTES // 8), np.int64)
+        self._flags = aligned_zeros((routine.most_members + 1, FLAG_BYTES // 8), np.int64)
         buffers = {"parameters": parameters, "scratch": self._scratch, "tallies": self._tallies, "flags": self._flags}
         self._fields: dict[str, Any] = routine.fields | {name: address(buffer) for name, buffer in buffers.items()}
         self._pacer = Pacer(routine.tick_flops)
@@ -60,7 +60,7 @@ class Workspace:
         if not self._pacer.wants_slices(ticks):
             return self.run_alone(job, 0, ticks)
         self._tallies.fill(0)
-        most = min(limit(), self.routine.batching.shards)
+        most = min(limit(), self.routine.most_members)
         done = 0
         while done < ticks:
             size, count = self._pacer.next_slice(most, ticks - done)

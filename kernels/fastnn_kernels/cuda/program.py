@@ -81,7 +81,7 @@ class Program:
         assert objective is not None
         chunks = -(-batch_rows // most)
         return programs.training_step(
-            layout, self._scratch, Batching(chunks, 1, -(-batch_rows // chunks), chunks > 1), form, objective
+            layout, self._scratch, Batching(chunks, 1, -(-batch_rows // chunks), int(chunks > 1)), form, objective
         )
 
     def _phase(self, ops: list[Op]) -> Iterator[Launch | Op]:

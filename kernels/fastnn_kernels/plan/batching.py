@@ -7,7 +7,7 @@ member of a team takes whole shards.
 from typing import NamedTuple
 
 from .layout import Layout, row_stride
-from .stages import Affine, Form
+from .stages import Affine, Form, Normalization
 
 SCRATCH_BYTES = 32 << 20
 INFERENCE_BYTES = 128 << 10  # a chunk's signals stay in the second-level cache
@@ -17,15 +17,17 @@ MIN_SHARD_ROWS = 64
 # A few shards would hold back a team of many cores, once each is this much work (multiply-adds forward).
 MAX_SHARD_WORK = 1 << 20
 MAX_SHARD_ROWS = 128
+PIECE_BYTES = 384 << 10  # of signals and their deltas, which should stay in the second-level cache
 
 
 class Batching(NamedTuple):
     chunks: int  # in the largest batch
     shards: int  # in a chunk
     shard_rows: int
-    # Whether each shard sums a gradient of its own. If not, the batch is one chunk, and the members
-    # of a team read all of its rows for their own weights.
-    sharded_gradient: bool = False
+    # How many copies of the gradient are summed in memory: one for each shard, or one of which each
+    # member has its own rows. With none, the batch is one chunk, and blocks are applied as they are made.
+    gradients: int = 0
+    piece_rows: int = 0  # that a member takes through a whole sweep at a time; 0 for all of its own
 
     @property
     def chunk_rows(self) -> int:
@@ -33,22 +35,27 @@ class Batching(NamedTuple):
 
 
 def for_training(layout: Layout, form: Form, batch_rows: int) -> Batching:
-    fitting_rows = max(2, min(MAX_CHUNK_ROWS, SCRATCH_BYTES // (2 * _row_bytes(layout, form))))
+    row_bytes = 2 * _row_bytes(layout, form)
+    fitting_rows = max(2, min(MAX_CHUNK_ROWS, SCRATCH_BYTES // row_bytes))
     gradient_bytes = max(1, layout.size * layout.dtype.itemsize)
     most = min(MAX_SHARDS, max(2, SCRATCH_BYTES // gradient_bytes), batch_rows // MIN_SHARD_ROWS, fitting_rows)
-    shards = 1 << max(0, most.bit_length() - 1)
+    shards, chunks = 1 << max(0, most.bit_length() - 1), -(-batch_rows // fitting_rows)
+    chunk_rows = -(-batch_rows // chunks)
 
     # A team must exchange either its gradients or its rows' signals. Choose the smaller.
     affine = [stage for stage in layout.stages if isinstance(stage, Affine)]
     gradients = shards * sum(stage.inputs * stage.width for stage in affine)
-    signals = batch_rows * sum(stage.inputs + stage.width for stage in affine)
-    too_few = shards == 1 or (shards < MAX_SHARDS and gradients * batch_rows > MAX_SHARD_WORK * shards**2)
-    if batch_rows <= fitting_rows and (form.sparse or too_few or gradients > signals):
-        pair = min(2, batch_rows)  # tiles have even heights
-        return Batching(1, -(-batch_rows // pair), pair)
+    signals = chunk_rows * sum(stage.inputs + stage.width for stage in affine)
+    too_few = shards == 1 or (shards < MAX_SHARDS and gradients * chunk_rows > MAX_SHARD_WORK * shards**2)
+    if form.sparse or form.bfloat16 or too_few or gradients > signals:
+        pair = min(2, chunk_rows)  # tiles have even heights
+        return Batching(chunks, -(-chunk_rows // pair), pair, gradients=int(chunks > 1))
 
     chunks = -(-batch_rows // min(fitting_rows, shards * MAX_SHARD_ROWS))
-    return Batching(chunks, shards, -(-batch_rows // (chunks * shards)), sharded_gradient=True)
+    cut = Batching(chunks, shards, -(-batch_rows // (chunks * shards)), gradients=shards)
+    if any(isinstance(stage, Normalization) for stage in layout.stages):
+        return cut
+    return cut._replace(piece_rows=max(1, PIECE_BYTES // (row_bytes * cut.shard_rows)) * cut.shard_rows)
 
 
 def inference_rows(layout: Layout, form: Form) -> int:

@@ -15,9 +15,8 @@ from numpy.typing import DTypeLike
 from .stages import Affine, Normalization, Stage
 
 LINE_BYTES = 64
-# A layer this narrow would leave most lanes of a vector empty, so its weights are stored by unit.
-NARROW_UNITS = 4
-NARROW_INPUTS = 16
+FEW_UNITS = 4  # sparse rows pay for each unit of a first layer that is stored by unit
+SUM_INPUTS = 40  # adding up a dot product's lanes costs as much as this many more inputs
 
 
 class NormRow(IntEnum):
@@ -49,6 +48,14 @@ def row_stride(columns: int, dtype: np.dtype) -> int:
     lines = -(-columns * dtype.itemsize // LINE_BYTES)
     # With an even number of lines, a column's elements would crowd into a few cache sets.
     return (lines | 1 if lines >= 8 else lines) * LINE_BYTES // dtype.itemsize
+
+
+def _is_narrow(stage: Affine, dtype: np.dtype) -> bool:
+    """Whether its units leave so many lanes empty that its weights are better stored by unit."""
+    lanes = LINE_BYTES // dtype.itemsize
+    inputs, units = (-(-count // lanes) * lanes for count in (stage.inputs, stage.width))
+    by_input = stage.inputs * units
+    return stage.width * inputs <= 0.8 * by_input and stage.width * (inputs + SUM_INPUTS) <= by_input
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -94,7 +101,7 @@ class Layout:
             return (self._place(len(NormRow), stage.width),)
         if not isinstance(stage, Affine):
             return ()
-        if stage.width <= NARROW_UNITS and stage.inputs >= NARROW_INPUTS:
+        if _is_narrow(stage, self.dtype) and (self.size or stage.width <= FEW_UNITS):
             weights = self._place(stage.width, stage.inputs)._replace(transposed=True)
         else:
             weights = self._place(stage.inputs, stage.width)

@@ -11,6 +11,8 @@ from .layout import Layout, Segment
 from .ops import NONE, Finish, Kind, Op, Operand, StatisticsRow, padded
 from .stages import Affine, Elementwise, Form, Normalization, Objective, Softmax, Stage, at_inference
 
+FEW_ROWS = 8  # that do not pay for transposing the weights
+
 Mixing: TypeAlias = Affine | Softmax | Normalization
 
 
@@ -127,7 +129,7 @@ class Lowering:
             elif index > first:
                 by_unit = not segments[0].transposed
                 yield Op(
-                    Kind.DOTS if by_unit and self.chunk_rows == 1 else Kind.PRODUCT,
+                    Kind.DOTS if by_unit and self.chunk_rows <= FEW_ROWS else Kind.PRODUCT,
                     transposed=by_unit,
                     columns=stage.inputs,
                     depth=stage.width,

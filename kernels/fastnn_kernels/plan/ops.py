@@ -23,6 +23,7 @@ class Kind(IntEnum):
     PRODUCT = auto()  # target = finish(source @ weights + bias), or with weights.T if transposed
     SPARSE_PRODUCT = auto()  # the same from the job's sparse rows
     DOTS = auto()  # the same with weights.T, for one row or a few columns
+    PAIR_SIGNALS = auto()  # target = source in bfloat16, with column k and k + `position` in one float32's bits
     ACTIVATE = auto()  # target, slopes = formula(source)
     FINISH = auto()  # target = finish(target), where no product could do it
     SOFTMAX = auto()
@@ -36,7 +37,9 @@ class Kind(IntEnum):
     NORM_GRADIENT = auto()  # the gain's and shift's gradients in statistics take in deltas
     TRACK = auto()  # the running statistics in weights take in the batch's
     # Each member takes its own shards, or its own rows of the weights.
-    GRADIENT = auto()  # target += source.T @ deltas, in a separate copy for each shard
+    GRADIENT = auto()  # target += source.T @ deltas, in a separate copy for each of `shards`
+    PAIR_WEIGHTS = auto()  # as PAIR_SIGNALS, from weights: their columns if transposed, and else their rows
+    PAIR_ROWS = auto()  # the same, with the first half of the chunk's rows and the second
     SPARSE_GRADIENT = auto()  # target += (the job's sparse rows).T @ deltas, or its transpose
     LEARN = auto()  # update weights by source.T @ deltas, which never leaves the cache
     UPDATE = auto()  # update weights by deltas, summed over shards; or by source.T @ deltas of one row
@@ -96,6 +99,8 @@ class Op(NamedTuple):
     formula: int = 0  # a position in the kind's table of formulas
     finish: Finish = Finish.NOTHING
     transposed: int = 0
+    paired: int = 0  # the factors are pairs of bfloat16, and a product's right one is `deltas`
+    divisible: int = 0  # a product so large that a team may share its columns too
     source: Operand = NONE
     target: Operand = NONE
     deltas: Operand = NONE

@@ -8,9 +8,11 @@ from .batching import Batching
 from .layout import Layout, Segment
 from .lowering import Link, Lowering, Mode, Scratch
 from .ops import NONE, Kind, Op, Operand, StatisticsRow, Treatment, padded
+from .pairing import paired
 from .stages import Affine, Form, Normalization, Objective
 
 BARRIER = Op(Kind.BARRIER)
+DIVISIBLE_WEIGHTS = 1 << 16  # enough to pay for two more barriers
 BATCH_WIDE = (Kind.MOMENTS, Kind.NORM_GRADIENT)  # what follows them needs every row of the batch
 
 
@@ -72,16 +74,31 @@ def training_step(layout: Layout, scratch: Scratch, batching: Batching, form: Fo
     if form.sparse:
         gradient, learning[0] = _from_sparse_rows(learning[0], scratch, net.links[0].segments[0])
         passes += [BARRIER, gradient, BARRIER]
-    if batching.sharded_gradient:
-        gradients = scratch.take(batching.shards * layout.size)
-        learning = [op for whole in learning for op in _by_shards(whole, net, gradients, batching.shards)]
-        passes += [op for op in learning if op.kind == Kind.GRADIENT]
+    if batching.gradients:
+        gradients = scratch.take(batching.gradients * layout.size)
+        learning = [op for whole in learning for op in _by_shards(whole, net, gradients, batching.gradients)]
     elif batching.chunk_rows == 1:
         learning = [_from_one_row(op) for op in learning]
+    summing, closing = ([op for op in learning if (op.kind == Kind.GRADIENT) == sums] for sums in (True, False))
+    rounding: list[Op] = []
+    if form.bfloat16:
+        (weights, passes), (summed, summing), (closed, closing) = (
+            paired(ops, scratch, batching.chunk_rows) for ops in (passes, summing, closing)
+        )
+        passes, rounding = [*weights, BARRIER, *passes], [*summed, *closed, BARRIER]
+    if batching.gradients > 1:
+        passes += summing
+    else:  # what follows reads every member's rows
+        passes = [op._replace(divisible=_is_large(op)) for op in passes]
+        passes += [BARRIER, *rounding, *summing] + [BARRIER] * bool(summing)
 
-    # The first barrier: the update reads every member's rows. The second: they read its weights.
-    closing = [BARRIER, *(op for op in learning if op.kind != Kind.GRADIENT), BARRIER]
+    # The update reads every member's shards, and they all read its weights.
+    closing = [BARRIER] * (batching.gradients > 1) + [*closing, BARRIER]
     return assemble(_sweeps(passes, batching), closing, batching)
+
+
+def _is_large(op: Op) -> bool:
+    return op.kind in (Kind.PRODUCT, Kind.DOTS) and op.depth * op.columns >= DIVISIBLE_WEIGHTS
 
 
 def _learning(net: Lowering, link: Link) -> Iterator[Op]:

@@ -49,10 +49,11 @@ class Rule(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What a program must know of the data."""
+    """What a program must know of the data, and of how it is to be multiplied."""
 
     labels: bool = False  # targets are class numbers
     sparse: bool = False  # features are sparse rows, and the first stage is affine
+    bfloat16: bool = False  # large layers round the factors of their products, in training
 
 
 def at_inference(stage: Stage) -> Stage | None:

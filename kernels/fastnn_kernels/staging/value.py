@@ -128,12 +128,15 @@ class Value(NDArrayOperatorsMixin):
         second = self if other is None else other
         return Value(builder().shuffle_vector(self.llvm, second.llvm, constant(lanes, np.int32).llvm), self.dtype)
 
+    def part(self, first: int, lanes: int) -> Value:
+        if lanes == self.lanes:
+            return self
+        return self[first] if lanes == 1 else self.shuffle(range(first, first + lanes))
+
     def reduce(self, combine: Callable[[Any, Any], Any] = np.add) -> Any:
         """The lanes combined into a scalar, by halves."""
         half = self.lanes // 2
-        if half <= 1:
-            return combine(self[0], self[1]) if half else self
-        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).reduce(combine)
+        return combine(self.part(0, half), self.part(half, half)).reduce(combine) if half else self
 
     def plus_product(self, left: Value, right: Value) -> Value:
         """`self + left * right`, fused wherever the processor can, whatever code surrounds it."""

@@ -1,0 +1,44 @@
+"""Large products in bfloat16.
+
+Two factors that are summed over share the bits of one float32. Any two will do, if both operands agree,
+so k goes with k + half and no lane has to move. The result is an ordinary product of half the depth.
+"""
+
+from collections.abc import Iterator
+
+from .lowering import Scratch
+from .ops import Kind, Op, Operand
+
+# Below any of these, rounding the factors costs more than their product saves.
+LEAST_SIDE = 64
+LEAST_ROWS = 32
+LINE = 16  # of float32
+
+
+def pays(op: Op, chunk_rows: int) -> bool:
+    product = op.kind in (Kind.PRODUCT, Kind.GRADIENT, Kind.LEARN) and op.source.stride > 0
+    return product and min(op.depth, op.columns) >= LEAST_SIDE and chunk_rows >= LEAST_ROWS
+
+
+def paired(ops: list[Op], scratch: Scratch, chunk_rows: int) -> tuple[list[Op], list[Op]]:
+    """What the team must round first, and then the operations with their large products paired."""
+    shared: list[Op] = []
+
+    def new(rows: int, columns: int) -> Operand:
+        return Operand(scratch.take(rows * scratch.stride(columns)), scratch.stride(columns))
+
+    def by_pairs(op: Op) -> Iterator[Op]:
+        if op.kind == Kind.PRODUCT:
+            half = -(-op.depth // (2 * LINE)) * LINE
+            left, right = new(chunk_rows, half), new(op.columns, half) if op.transposed else new(half, op.columns)
+            shared.append(op._replace(kind=Kind.PAIR_WEIGHTS, target=right, position=half))
+            yield Op(Kind.PAIR_SIGNALS, op.depth, source=op.source, target=left, position=half)
+            op = op._replace(depth=half)
+        else:
+            left, right = (new(-(-chunk_rows // 2), columns) for columns in (op.depth, op.columns))
+            shared.append(Op(Kind.PAIR_ROWS, op.depth, source=op.source, target=left))
+            shared.append(Op(Kind.PAIR_ROWS, op.columns, source=op.deltas, target=right))
+        yield op._replace(source=left, deltas=right, paired=True)
+
+    rest = [step for op in ops for step in (by_pairs(op) if pays(op, chunk_rows) else [op])]
+    return shared, rest
