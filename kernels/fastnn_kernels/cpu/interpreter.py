@@ -30,7 +30,7 @@ from .tables import gather, scatter
 from .team import barrier, share, turns_taken
 from .tile import Epilogue, multiply_row
 from .tuning import GROUP_COLUMNS
-from .update import Pace, debiasing, learning_rate
+from .update import Pace, pace_of
 
 inner(locate)
 
@@ -132,7 +132,7 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
     elif op.kind == Kind.GRADIENT:
         sum_gradients(job, op, chunk, team, on)
     elif op.kind == Kind.UPDATE:
-        apply_gradient(job, op, chunk, pace, team, on)
+        apply_gradient(job, op, pace, team, on)
     elif op.kind == Kind.SPARSE_GRADIENT:
         first, stop = share(team, op.depth, 1)
         sparse_gradient(job, op, chunk, first, stop, on.deltas, on.target)
@@ -141,10 +141,10 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
 
 
 @inner
-def run_ops(job: Job, chunk: Chunk, team: Team, first: int, stop: int, turn: int) -> int:
+def run_ops(job: Job, chunk: Chunk, team: Team, position: int, stop: int, turn: int) -> int:
     """Returns how many barriers this member has now passed, or -1 if the team was told to stop."""
-    pace = Pace(learning_rate(job, chunk, team.spare), debiasing(job, chunk, team.spare))
-    for position in range(first, stop):
+    pace = pace_of(job, chunk, team.spare)
+    while position < stop:
         op = _op_at(job, position, team.spare)
         waits = op.kind == Kind.BARRIER and team.size > 1
         if op.kind == Kind.PRODUCT or op.kind == Kind.DOTS:
@@ -165,6 +165,7 @@ def run_ops(job: Job, chunk: Chunk, team: Team, first: int, stop: int, turn: int
             turn += 1
             if not barrier(job, team, turn):
                 return -1
+        position += 1
     return turn
 
 

@@ -56,7 +56,7 @@ def learn(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) 
         while row < stop:
             rows = min(block_rows, stop - row)
             multiply_block(rows, columns, depth, _transpose(corner(on.source, 0, row)), panels, end, op.paired)
-            update(job, op, chunk, pace, row, rows, columns, gradient, corner(on.weights, row, column))
+            update(job, op, pace, row, rows, columns, gradient, corner(on.weights, row, column))
             row += rows
         column += columns
 
@@ -77,10 +77,10 @@ def sum_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) -> N
 
 
 @inner
-def apply_gradient(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) -> None:
-    first, stop = share(team, op.depth, 1)
+def apply_gradient(job: Job, op: Op, pace: Pace, team: Team, on: Operands) -> None:
+    first, stop = share(team, op.depth + (op.bias.start != 0), 1)
     if op.shards > 1:
         for shard in range(op.shards):
             claim(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
     gradient = Gradient(corner(on.deltas, first, 0), on.source, op.shards)
-    update(job, op, chunk, pace, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))
+    update(job, op, pace, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formulas import configured, elementary, losses
+from ..formulas import Formula, configured, elementary, losses
 from ..plan.ops import Op
 from ..staging import Pointer, Variable, cases, constant, either, kernel, span, stack_array, when
 from .job import Chunk, Job
@@ -12,27 +12,47 @@ from .matrix import Matrix
 from .softmax import exponentiated
 from .tables import row_at, tally
 
+LEAST_RUN_ROWS = 4
 
-def _weight(job: Job, op: Op, table_row: Any) -> Any:
+
+def _weight(job: Job, op: Op, position: Any) -> Any:
     weight = Variable(op.output_weight)
     with when(job.row_weights != 0):
-        weight.value *= Pointer.at(job.row_weights, weight.value.dtype)[table_row]
+        weight.value *= Pointer.at(job.row_weights, weight.value.dtype)[row_at(job, position)]
     return weight.value
 
 
 @kernel(shared=True)
 def elementwise_loss(job: Job, op: Op, chunk: Chunk, outputs: Matrix, targets: Matrix, deltas: Matrix) -> None:
     columns, per_row = op.columns, 1 / chunk.batch_rows.astype(outputs.dtype)
-    for formula in cases(op.formula, losses.ELEMENTWISE_LOSSES.values()):
-        function = configured(formula, op.settings)
+    first, second = (stack_array(outputs.lanes, outputs.dtype) for _ in range(2))
+
+    def by_rows(function: Formula) -> None:
         for row in span(chunk.mine):
-            weight = _weight(job, op, row_at(job, chunk.position + row))
+            weight = _weight(job, op, chunk.position + row)
             total = Variable(outputs.splat(0))
             for column, padded in outputs.masked_vectors(columns):
                 loss, slope = function(outputs.load(row, column), targets.load(row, column))
                 total.value += padded(loss)
                 deltas.store(row, column, padded(slope * (weight * per_row)))
             tally(job, chunk.first + row, op.reported * weight * total.value.reduce())
+
+    def down_the_column(function: Formula) -> None:
+        """One output would fill one lane, so a vector takes a run of rows."""
+        first[0] = second[0] = outputs.splat(0)
+        for top in span(chunk.mine, outputs.lanes):
+            count = np.minimum(chunk.mine - top, outputs.lanes)
+            for lane in span(count):
+                first[lane], second[lane] = outputs.row(top + lane)[0], targets.row(top + lane)[0]
+            first[0], second[0] = function(first.load(0, outputs.lanes), second.load(0, outputs.lanes))
+            for lane in span(count):
+                weight = _weight(job, op, chunk.position + top + lane)
+                deltas.store(top + lane, 0, second[lane] * (weight * per_row))
+                tally(job, chunk.first + top + lane, op.reported * weight * first[lane])
+
+    for formula in cases(op.formula, losses.ELEMENTWISE_LOSSES.values()):
+        for tall in either((columns == 1) & (chunk.rows >= LEAST_RUN_ROWS)):
+            (down_the_column if tall else by_rows)(configured(formula, op.settings))
 
 
 @kernel(shared=True)
@@ -46,7 +66,7 @@ def cross_entropy(job: Job, op: Op, chunk: Chunk, logits: Matrix, targets: Matri
             for member in span(group.rows):
                 row, top, log_total = group.first + member, group.tops[member], log_totals[member]
                 table_row = row_at(job, chunk.position + row)
-                weight, inverse = _weight(job, op, table_row), 1 / group.totals[member]
+                weight, inverse = _weight(job, op, chunk.position + row), 1 / group.totals[member]
 
                 def score(column: Any, target: Any) -> tuple[Any, Any]:
                     logit, power = (matrix.row(row).load(column, target.lanes) for matrix in (logits, deltas))

@@ -42,7 +42,7 @@ def _earlier(chunk: Chunk, statistics: Matrix, row: StatisticsRow, column: Any) 
     return np.where(chunk.offset == 0, 0, statistics.load(row, column))
 
 
-@kernel()
+@kernel(shared=True)
 def moments(chunk: Chunk, columns: Value, source: Matrix, statistics: Matrix) -> None:
     count, zero = chunk.rows.astype(source.dtype), source.splat(0)
     share = count / (chunk.offset + chunk.rows).astype(source.dtype)
@@ -67,7 +67,7 @@ def _squared(x: Any) -> Any:
     return x * x
 
 
-@kernel()
+@kernel(shared=True)
 def normalize(op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: Matrix, target: Matrix) -> None:
     for column in source.vectors(op.columns):
         standard, _ = _standardizer(op, source, _batch_or_running(statistics, weights), column)
@@ -76,7 +76,7 @@ def normalize(op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: 
             target.store(row, column, standard(row) * gain + shift)
 
 
-@kernel()
+@kernel(shared=True)
 def norm_gradient(op: Op, chunk: Chunk, columns: Value, source: Matrix, statistics: Matrix, deltas: Matrix) -> None:
     def take_in(column: Any) -> None:
         standard, _ = _standardizer(op, source, statistics, column)
@@ -92,7 +92,7 @@ def norm_gradient(op: Op, chunk: Chunk, columns: Value, source: Matrix, statisti
         take_in(column)
 
 
-@kernel()
+@kernel(shared=True)
 def normalize_backward(
     op: Op, chunk: Chunk, source: Matrix, statistics: Matrix, weights: Matrix, deltas: Matrix, target: Matrix
 ) -> None:
@@ -111,7 +111,7 @@ def normalize_backward(
             target.store(row, column, slope)
 
 
-@kernel()
+@kernel(shared=True)
 def track(op: Op, columns: Value, statistics: Matrix, weights: Matrix) -> None:
     for column in weights.vectors(columns):
         mass = weights.load(NormRow.MASS, column)

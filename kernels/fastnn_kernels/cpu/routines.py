@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,18 @@ def address(array: np.ndarray | None) -> int:
     return 0 if array is None else array.ctypes.data
 
 
+def _shortened(ops: list[Op], *, alone: bool) -> list[Op | None]:
+    """None for each operation that is not needed, since a small step's time goes by their number."""
+    steps: list[Op | None] = [None if alone and op.kind == Kind.BARRIER else op for op in ops]
+    for index, (op, after) in enumerate(pairwise(ops)):
+        # A bias lies as one more row of its weights, unless they are transposed.
+        next_row = (op.columns, op.weights.row(op.depth), op.deltas.row(op.depth))
+        is_bias = op.kind == after.kind == Kind.UPDATE and op.treatment.decay and not after.treatment.decay
+        if is_bias and (after.columns, after.weights, after.deltas) == next_row:
+            steps[index : index + 2] = op._replace(bias=after.weights), None
+    return steps
+
+
 class Routine:
     def __init__(self, dtype: np.dtype, lower: Callable[[Scratch], Program]) -> None:
         self.dtype, self.scratch = dtype, Scratch(functools.partial(row_stride, dtype=dtype))
@@ -32,9 +45,9 @@ class Routine:
         self.most_members = self.batching.shards
         if largest := max(op.depth * op.columns * op.divisible for op in program.ops):
             self.most_members = max(self.most_members, largest // MEMBER_WEIGHTS)
-        needed = [self.most_members > 1 or op.kind != Kind.BARRIER for op in program.ops]
-        self._ops = ops = np.array(program.ops, record_dtype(Op, dtype))[needed]
-        self._bounds = np.cumsum([0, *needed], dtype=np.int64)[program.bounds]
+        steps = _shortened(program.ops, alone=self.most_members == 1)
+        self._ops = ops = np.array([op for op in steps if op], record_dtype(Op, dtype))
+        self._bounds = np.cumsum([0, *map(bool, steps)], dtype=np.int64)[program.bounds]
         self.loop = interpreter.loop(dtype)
         self.fields: dict[str, Any] = {
             "shards": self.batching.shards,

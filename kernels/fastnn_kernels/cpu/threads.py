@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
@@ -17,11 +18,18 @@ _LOCAL = threading.local()
 
 def available_threads() -> int:
     """The least of the usable cores and every limit that the user or a worker pool has set."""
-    import joblib  # slow to import, and small fits never ask
-
-    limits = [joblib.cpu_count(), *(library.num_threads for library in _blas().lib_controllers)]
+    cores = _usable_cores(os.getpid(), int(time.monotonic()))
+    limits = [cores, *(library.num_threads for library in _blas().lib_controllers)]
     settings = (os.environ.get(name, "").split(",")[0] for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"))
     return max(1, min(limits + [int(setting) for setting in settings if setting.isdigit()]))
+
+
+@functools.lru_cache(1)
+def _usable_cores(process: int, second: int) -> int:
+    """Asked at most once a second, since reading the container's quota takes as long as a small epoch."""
+    import joblib  # slow to import, and small fits never ask
+
+    return joblib.cpu_count()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from ..formulas import configured, updates
 from ..plan.ops import Op
@@ -20,51 +21,48 @@ class Gradient(NamedTuple):
     shards: Any
 
 
-@kernel(lambda job, chunk, like: like.dtype)
-def learning_rate(job: Job, chunk: Chunk, like: Pointer) -> Value:
-    rate = Variable(constant(0, np.float64))
-    with when(job.rates != 0):
-        rate.value = Pointer.at(job.rates, np.float64)[(chunk.step - job.first_step) * job.rate_step]
-    return rate.value.astype(like.dtype)
-
-
-@kernel(lambda job, chunk, like: like.dtype)
-def debiasing(job: Job, chunk: Chunk, like: Pointer) -> Value:
-    return updates.debiasing((chunk.step + 1).astype(like.dtype), *job.optimizer.log_betas)
-
-
 class Pace(NamedTuple):
-    rate: Any
-    debiasing: Any
+    """What all the updates of a step share."""
+
+    rate: Any  # debiased
+    decay: Any
+    ridge: Any
+    batch_rows: Any
+
+
+@kernel(lambda job, chunk, like: types.NamedUniTuple(like.dtype, len(Pace._fields), Pace))
+def pace_of(job: Job, chunk: Chunk, like: Pointer) -> Pace:
+    optimizer, batch_rows = job.optimizer, chunk.batch_rows.astype(like.dtype)
+    rate, debiasing = Variable(constant(0, like.dtype)), Variable(constant(1, like.dtype))
+    with when(job.rates != 0):
+        rates = Pointer.at(job.rates, np.float64)
+        rate.value = rates[(chunk.step - job.first_step) * job.rate_step].astype(like.dtype)
+    with when(np.maximum(*optimizer.log_betas) > -np.inf):
+        debiasing.value = updates.debiasing((chunk.step + 1).astype(like.dtype), *optimizer.log_betas)
+    return Pace(
+        rate.value * debiasing.value, rate.value * optimizer.weight_decay, optimizer.ridge / batch_rows, batch_rows
+    )
 
 
 @kernel(shared=True)
 def update(
-    job: Job,
-    op: Op,
-    chunk: Chunk,
-    pace: Pace,
-    first: Value,
-    rows: Value,
-    columns: Value,
-    gradient: Gradient,
-    weights: Matrix,
+    job: Job, op: Op, pace: Pace, first: Any, rows: Value, columns: Value, gradient: Gradient, weights: Matrix
 ) -> None:
-    """Updates `rows` rows of a segment, which begin at its row `first`, and tallies their penalty."""
-    optimizer, treatment, shard_stride = job.optimizer, op.treatment, op.shard_stride
-    batch_rows, distances = chunk.batch_rows.astype(weights.dtype), optimizer.moments
-    l1, l2 = treatment.l1, treatment.l2 + treatment.decay * optimizer.ridge / batch_rows
-    rate = pace.rate * treatment.rate
-    decay, rate = rate * optimizer.weight_decay * treatment.decay, rate * pace.debiasing
-    penalised = (l1 > 0) | (l2 > 0)
+    """Updates some rows of a segment, and tallies their penalty. A row past its depth is its bias."""
+    optimizer, treatment, shard_stride, depth = job.optimizer, op.treatment, op.shard_stride, op.depth
+    distances, rate = optimizer.moments, pace.rate * treatment.rate
+    strengths = treatment.l1, treatment.l2 + treatment.decay * pace.ridge, pace.decay * treatment.rate * treatment.decay
+    penalised = strengths[0] + strengths[1] > 0
 
     for formula in cases(optimizer.formula, updates.RULES.values()):
         rule = configured(formula, optimizer.settings)
-        for regularised in either(penalised | (decay > 0)):
+        for regularised in either(penalised | (strengths[2] > 0)):
             for summed in either(gradient.shards > 1):
                 for row in span(rows):
                     factor, penalty = Variable(weights.splat(1)), Variable(weights.splat(0))
-                    with when(gradient.factors.exists):
+                    is_weight = first + row < depth
+                    l1, l2, decay = (np.where(is_weight, strength, 0) for strength in strengths)
+                    with when(gradient.factors.exists & is_weight):
                         factor.value = gradient.factors.data[first + row].broadcast(weights.lanes)
                     moments = [weights.row(row) + distance for distance in distances[: updates.moment_count(formula)]]
                     for column in weights.vectors(columns):
@@ -86,5 +84,5 @@ def update(
                         for moment, value in zip(moments, new, strict=True):
                             moment[column] = value
                     if regularised:
-                        with when(penalised):
-                            tally(job, treatment.tally + first + row, penalty.value.reduce() * batch_rows)
+                        with when(penalised & is_weight):
+                            tally(job, treatment.tally + first + row, penalty.value.reduce() * pace.batch_rows)
