@@ -9,7 +9,7 @@ import pytest
 
 import machine
 from fastnn_kernels.cpu import threads, tuning
-from rivals import SETTLE_SECONDS, TURN_SECONDS, median_seconds
+from rivals import SETTLE_SECONDS, TURN_SECONDS, dismiss, median_seconds
 
 TURNS = 3
 RESULTS = []
@@ -33,6 +33,16 @@ class Result(NamedTuple):
     @property
     def ratio(self):
         return self.rivals[self.fastest] / self.seconds
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chart", metavar="SVG", help="draw the epochs of this run")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _new_peers():
+    yield
+    dismiss()
 
 
 @pytest.fixture
@@ -79,9 +89,13 @@ def _time(seconds):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_unconfigure():
+def pytest_unconfigure(config):
     if not RESULTS:
         return
+    if path := config.getoption("--chart"):
+        import chart
+
+        chart.draw([result for result in RESULTS if result.name.startswith("epoch[")], path)
     peaks = {cores: machine.peak_flops(cores) for cores in {result.threads for result in RESULTS}}
     rows = [["case", "fastnn", "ratio", "against", "of peak", "barrier", "others", "note"]]
     for result in RESULTS:

@@ -1,5 +1,6 @@
 """The other libraries at their best: float32, compiled and warm. Each function returns one that runs an epoch."""
 
+import contextlib
 import warnings
 from importlib.util import find_spec
 from itertools import pairwise
@@ -16,7 +17,7 @@ def scikit_learn(workload):
     return lambda: model.partial_fit(X, y, classes=np.arange(workload.classes)).loss_
 
 
-def _pytorch_training(workload, device, **adam):
+def _pytorch_training(workload, device, bfloat16=False, **adam):
     """A function that makes one step on some rows, and returns their loss."""
     import torch
 
@@ -34,7 +35,8 @@ def _pytorch_training(workload, device, **adam):
 
     def step(rows):
         optimizer.zero_grad()
-        loss = criterion(model(X.index_select(0, rows)), y.index_select(0, rows))
+        with torch.autocast(device, torch.bfloat16) if bfloat16 else contextlib.nullcontext():
+            loss = criterion(model(X.index_select(0, rows)), y.index_select(0, rows))
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -42,10 +44,10 @@ def _pytorch_training(workload, device, **adam):
     return step
 
 
-def pytorch(workload, device="cpu"):
+def pytorch(workload, device="cpu", bfloat16=False):
     import torch
 
-    step = _pytorch_training(workload, device)
+    step = _pytorch_training(workload, device, bfloat16)
     return lambda: (
         torch.stack([step(rows) for rows in torch.randperm(workload.rows, device=device).split(workload.batch)])
         .mean()

@@ -11,6 +11,7 @@ import joblib
 
 TURN_SECONDS = 0.1
 SETTLE_SECONDS = 0.12  # OpenBLAS and OpenMP threads spin for a while after their work
+_PROCESSES = {}
 
 
 def median_seconds(call):
@@ -53,9 +54,10 @@ def at_each_thread_count(name, make, *arguments):
     return [Peer(name, cores, make, *arguments) for cores in sorted({1, joblib.cpu_count()})]
 
 
-@functools.cache
-def _process(cores, platform):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _confine, (cores, platform))
+def _process(*place):
+    if place not in _PROCESSES:
+        _PROCESSES[place] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _confine, place)
+    return _PROCESSES[place]
 
 
 def _confine(cores, platform):
@@ -71,6 +73,12 @@ def _confine(cores, platform):
 @functools.lru_cache(8)
 def _made(make, *arguments):
     return make(*arguments)
+
+
+def dismiss():
+    """Ends the peers' processes, with whatever modes a benchmark has set in them."""
+    while _PROCESSES:
+        _PROCESSES.popitem()[1].shutdown()
 
 
 def _answer(*recipe):

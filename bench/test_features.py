@@ -1,56 +1,23 @@
-"""What each feature costs beside the plain network, and the other calls beside the reference."""
+"""What each feature costs beside the plain network and beside JAX, and the other calls beside the reference."""
 
-import numpy as np
 import pytest
 
-import fastnn
-from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
-from rivals import Local
-from workloads import Workload
+from features import BASE, VARIANTS, Variant
+from peers import INSTALLED
+from rivals import Local, at_each_thread_count
 
-BASE = Workload((40, 96, 48, 10), 64, 16_000)
 X, LABELS = BASE.data()
-COUNTS = np.eye(10, dtype=np.float32)[LABELS]
 
 
-def epoch(block=lambda units: [Dense(units, "relu")], first=(), last="softmax", *, X=X, dtype="float32", **settings):
-    layers = [*first, *(layer for units in BASE.sizes[1:-1] for layer in block(units)), Dense(10, last)]
-    loss, optimizer = settings.pop("loss", "cross_entropy"), settings.pop("optimizer", "adam")
-    model = fastnn.Sequential(layers, seed=0, dtype=dtype)
-    trainer = fastnn.Trainer(model, loss, optimizer, batch_size=settings.pop("batch_size", BASE.batch))
-    y = LABELS if loss == "cross_entropy" else COUNTS
-    return lambda: trainer.fit(X, y, epochs=1, **settings)["loss"][0]
-
-
-FEATURES = {
-    **{
-        name: {"block": lambda units, name=name: [Dense(units, name)]}
-        for name in ("tanh", "sigmoid", "gelu", "leaky_relu")
-    },
-    "dropout": {"block": lambda units: [Dense(units, "relu"), Dropout(0.1)]},
-    "batch_norm": {"block": lambda units: [Dense(units), BatchNorm(), Activation("relu")]},
-    "l1_l2": {"block": lambda units: [Dense(units, "relu", l1=1e-5, l2=1e-5)]},
-    "standardize": {"first": [fastnn.Standardize()]},
-    "float64": {"dtype": "float64"},
-    "column_major_float64": {"X": np.asfortranarray(X, np.float64)},
-    "class_weight": {"class_weight": "balanced"},
-    "validation": {"validation": 0.1},
-    "mse": {"loss": "mse", "last": "identity"},
-    "poisson": {"loss": "poisson", "last": "exp"},
-    "binary_cross_entropy": {"loss": "binary_cross_entropy", "last": "sigmoid"},
-    "sgd": {"optimizer": SGD(0.05)},
-    "nesterov": {"optimizer": SGD(0.01, 0.9, True)},
-    "rmsprop": {"optimizer": "rmsprop"},
-    "schedule": {"optimizer": fastnn.Adam(fastnn.CosineDecay(1e-3, 100_000))},
-    "full_batch": {"batch_size": None},
-}
-
-
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_feature(name, race):
-    ours = epoch(**FEATURES[name])
-    assert ours() > ours()
-    race(ours, [Local("plain", epoch())])
+    ours, plain = VARIANTS[name].in_fastnn(), Local("plain", Variant().in_fastnn())
+    peers = at_each_thread_count("JAX", Variant.in_jax, VARIANTS[name]) if "JAX" in INSTALLED else []
+    first_loss = ours()
+    for peer in peers:  # from other starting weights
+        assert peer.answer() == pytest.approx(first_loss, rel=0.4)
+    assert first_loss > ours()
+    race(ours, [plain, *peers], against=peers and ["JAX"])
 
 
 @pytest.mark.parametrize(("call", "rows"), [("step", 1), ("step", 64), ("evaluate", 16_000)])

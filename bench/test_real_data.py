@@ -5,6 +5,7 @@ import pytest
 import fastnn
 import tables
 from fastnn import Dense, Standardize
+from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 
 TASKS = {
     "fashion_mnist": ([fastnn.MinMax(), Dense(128, "relu"), Dense(10, "softmax")], 128, 10, "accuracy", 0.87),
@@ -25,18 +26,23 @@ TASKS = {
 }
 
 
-@pytest.mark.parametrize("name", TASKS)
-def test_fit(name, race):
+CASES = [*((name, None) for name in TASKS), *[("fashion_mnist", "bfloat16")] * HAS_BFLOAT16]
+
+
+@pytest.mark.parametrize(("name", "precision"), CASES)
+def test_fit(name, precision, race):
     layers, batch, epochs, metric, least = TASKS[name]
     (X, y), held_out = getattr(tables, name)()
 
     def fit():
         optimizer = fastnn.Adam(fastnn.CosineDecay(3e-3, epochs * len(X) // batch))
         loss = "mse" if metric == "r2" else "cross_entropy"
-        trainer = fastnn.Trainer(fastnn.Sequential(layers, seed=0), loss, optimizer, batch_size=batch)
+        trainer = fastnn.Trainer(
+            fastnn.Sequential(layers, seed=0), loss, optimizer, batch_size=batch, precision=precision
+        )
         trainer.fit(X, y, epochs=epochs, progress=False)
         return trainer
 
     score = fit().evaluate(*held_out)[metric]
     assert score >= least
-    race(fit, note=f"{metric} {score:.3f} after {epochs} epochs")
+    race(fit, note=f"{metric} {score:.4f} after {epochs} epochs")

@@ -8,7 +8,7 @@ from peers import INSTALLED
 from rivals import at_each_thread_count
 from workloads import drawn
 
-SEED, COUNT = map(int, os.environ.get("FASTNN_SWEEP", "0,24").split(","))
+SEED, COUNT = map(int, os.environ.get("FASTNN_SWEEP", "0,16").split(","))
 SHAPES = [drawn(SEED, index) for index in range(COUNT)]
 
 

@@ -6,13 +6,16 @@ import sys
 import textwrap
 
 import numpy as np
+import pytest
 
 import fastnn
 from fastnn import SGD, Activation, Adam, BatchNorm, Dense, Dropout, RMSprop
 from fastnn.activations import NAMES
 from fastnn.losses import TRAITS
+from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs AVX-512 BF16")
 ACTIVATIONS = [*NAMES, fastnn.LeakyReLU(0.3), fastnn.LeakyReLU(-0.5), fastnn.RandomizedReLU(0.1, 0.4)]
 LOSSES = [*TRAITS, fastnn.Quantile(0.8)]
 OPTIMIZERS = [

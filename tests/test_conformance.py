@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, SIMULATED, examples, last_layer
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
+from fastnn_kernels.cpu import routines
 from fastnn_kernels.plan import batching
 
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
@@ -48,9 +49,10 @@ def test_activation(activation, batch_size, dtype):
 
 
 @both_dtypes
-@pytest.mark.parametrize(("batch_size", "outputs"), [(1, 3), (11, 2), (23, 21), (101, 5)])
+@pytest.mark.parametrize(("batch_size", "outputs"), [(1, 3), (11, 2), (19, 1), (23, 21), (101, 5)])
 @pytest.mark.parametrize("loss", LOSSES, ids=str)
 def test_loss(loss, batch_size, outputs, dtype):
+    outputs = max(outputs, 2 * (loss == "cross_entropy"))
     X, y = five_batches(batch_size, 6, outputs, loss)
     weights = np.random.default_rng(1).uniform(0, 2, len(X))
     layers = [Dense(17, "tanh"), last_layer(loss, outputs)]
@@ -89,15 +91,23 @@ def test_target_scale_and_validation(dtype):
     assert_follows_reference(layers, "mse", 1e4 + X, 50 + 9 * y, dtype, 14, validation=0.25)
 
 
-@pytest.mark.parametrize(("rows", "batch_size"), [(9, 3), (70, 70), (530, 530)])
+@pytest.mark.parametrize(("rows", "batch_size"), [(3, 1), (9, 3), (70, 70), (530, 530), (1100, 1100)])
 def test_layers_larger_than_a_cache_block(rows, batch_size):
     layers = [Dense(531, "relu"), Dense(300, "tanh"), Dense(277)]
     assert_follows_reference(layers, "mse", *examples(rows, 263, 277), "float64", batch_size)
 
 
+@both_dtypes
+@pytest.mark.parametrize("batch_size", [1, 6, 21, 1500])
+def test_narrow_layers_between_wide_ones(batch_size, dtype):
+    layers = [Dense(300, "tanh"), Dense(7, "tanh", l2=0.01), Dense(200, "tanh"), Dense(19)]
+    assert_follows_reference(layers, "mse", *examples(2 * batch_size + 1, 3, 19), dtype, batch_size)
+
+
 @pytest.mark.parametrize("body", ["batch norm", "dropout"])
 def test_a_batch_of_many_small_chunks(body, monkeypatch):
     monkeypatch.setattr(batching, "MAX_CHUNK_ROWS", 7)
+    monkeypatch.setattr(routines, "for_training", routines.for_training.__wrapped__)
     for limit in ("BLOCK_CHUNK_ROWS", "PHASE_CHUNK_ROWS") * (DEVICE == "cuda"):
         monkeypatch.setattr(f"fastnn_kernels.cuda.program.{limit}", 7)
     assert_follows_reference([*BODIES[body], Dense(2)], "mse", *examples(65, 6, 2), "float64", 32)

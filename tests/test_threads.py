@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from cases import BODIES, assert_same_weights, classifier, examples, python
+from cases import BODIES, assert_same_weights, classifier, examples, needs_bfloat16, python
 from fastnn import Dense
 from fastnn_kernels.cpu import threads
 from fastnn_kernels.cpu.pacing import Pacer
@@ -32,6 +32,19 @@ def test_one_seed_gives_the_same_bits_on_any_team(body, batch_size, dtype, whole
         assert shared_history == history
         assert_same_weights(shared_weights, weights)
     assert set(whole_teams) == {1, 2, 3}
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("bfloat16", marks=needs_bfloat16)])
+@pytest.mark.parametrize("batch_size", [1, 5, 70, 1100])
+def test_large_layers_give_the_same_bits_however_they_are_cut(batch_size, precision, whole_teams):
+    X, y = examples(2 * batch_size + 1, 270, 3, "cross_entropy")
+    layers = Dense(290, "relu", l2=1e-4), Dense(330, "tanh")
+    trainers = [classifier(*layers, batch_size=batch_size, threads=n, precision=precision) for n in (1, 2, 3, 4)]
+    histories = [trainer.fit(X, y, epochs=1) for trainer in trainers]
+    for trainer, history in zip(trainers, histories, strict=True):
+        assert history == histories[0]
+        assert_same_weights(trainer.model, trainers[0].model)
+    assert set(whole_teams) == {1, 2, 3, 4}
 
 
 def test_prediction_and_evaluation_do_not_depend_on_threads():

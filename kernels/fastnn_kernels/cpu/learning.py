@@ -8,7 +8,7 @@ from .compilation import inner
 from .job import Chunk, Job, Team
 from .matrix import Matrix, Operands, Strided, corner, item_bytes, shift
 from .product import NOTHING, PANEL_BYTES, as_panels, multiply
-from .team import claim, share
+from .team import claim, fetch, share
 from .tile import Epilogue, multiply_block
 from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, GRADIENT_BYTES, PACKED_BYTES, PACKING_ROOM, TUNING
 from .update import Gradient, Pace, update
@@ -22,12 +22,12 @@ def _transpose(matrix: Matrix) -> Strided:
 
 
 @inner
-def _my_block(op: Op, team: Team, granule: int) -> tuple[int, int, int, int]:
+def _my_block(op: Op, team: Team) -> tuple[int, int, int, int]:
     """This member's rows of a segment, and its columns. Penalties are tallied by row, so only a bias is cut across."""
     if op.depth == 1 and not op.treatment.decay:
         left, right = share(team, op.columns, LINE_BYTES // item_bytes(team.spare))
         return 0, 1, left, right
-    top, bottom = share(team, op.depth, granule)
+    top, bottom = share(team, op.depth, 2 if op.depth > 2 * team.size else 1)
     return top, bottom, 0, op.columns
 
 
@@ -39,8 +39,11 @@ def _depth(op: Op, rows: int) -> int:
 @inner
 def learn(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) -> None:
     """Computes this member's part of the gradient a block at a time, and applies each while it is in L1."""
-    (first, stop, column, right), depth = _my_block(op, team, 2), _depth(op, chunk.rows)
+    (first, stop, column, right), depth = _my_block(op, team), _depth(op, chunk.rows)
     size = item_bytes(team.spare)
+    if op.treatment.decay:  # a bias comes after its weights, which have fetched the same deltas
+        fetch(team, on.deltas, depth)
+        claim(team, corner(on.weights, first, 0), stop - first)
     # A block's sums must be complete, so a deep product gives up width instead.
     column_block = (PACKED_BYTES // depth & -PANEL_BYTES if depth > DEPTH_BLOCK else BLOCK_ROW_BYTES) // size
     block = Matrix(shift(team.spare, PACKING_ROOM // size), min(column_block, on.weights.stride))
@@ -64,7 +67,7 @@ def learn(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) 
 @inner
 def sum_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) -> None:
     """Each of this member's shards into a copy of its own; or, if there is one copy, all rows into its part of that."""
-    (top, bottom, left, right), first, stop, step, place = _my_block(op, team, 2), 0, chunk.rows, chunk.rows, 0
+    (top, bottom, left, right), first, stop, step, place = _my_block(op, team), 0, chunk.rows, chunk.rows, 0
     if op.shards > 1:
         top, bottom, left, right = 0, op.depth, 0, op.columns
         first, stop, step, place = chunk.first, chunk.stop, job.shard_rows, chunk.place
@@ -81,6 +84,7 @@ def apply_gradient(job: Job, op: Op, pace: Pace, team: Team, on: Operands) -> No
     first, stop = share(team, op.depth + (op.bias.start != 0), 1)
     if op.shards > 1:
         for shard in range(op.shards):
-            claim(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
+            fetch(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
+    claim(team, corner(on.weights, first, 0), stop - first)
     gradient = Gradient(corner(on.deltas, first, 0), on.source, op.shards)
     update(job, op, pace, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))

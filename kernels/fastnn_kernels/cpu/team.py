@@ -19,13 +19,23 @@ def share(team: Team, count: int, granule: int) -> tuple[int, int]:
     return first * granule, min(stop * granule, count)
 
 
-@kernel()
-def claim(team: Team, matrix: Matrix, rows: Value) -> None:
-    """Asks at once for rows that another member may have written, so that their long latencies overlap."""
+def _ask_for(team: Team, matrix: Matrix, rows: Value, *, to_write: bool) -> None:
     count, size = rows * matrix.stride, matrix.dtype.itemsize
     with when((team.size > 1) & (count <= CLAIM_BYTES // size)):
         for index in span(count, LINE_BYTES // size):
-            matrix.data.prefetch(index)
+            matrix.data.prefetch(index, to_write=to_write)
+
+
+@kernel()
+def fetch(team: Team, matrix: Matrix, rows: Value) -> None:
+    """Asks at once for rows that another member may have written, so that their long latencies overlap."""
+    _ask_for(team, matrix, rows, to_write=False)
+
+
+@kernel()
+def claim(team: Team, matrix: Matrix, rows: Value) -> None:
+    """Likewise for rows that others have read, and that this member is about to write."""
+    _ask_for(team, matrix, rows, to_write=True)
 
 
 @inner

@@ -16,7 +16,7 @@ from .stages import Affine, Normalization, Stage
 
 LINE_BYTES = 64
 FEW_UNITS = 4  # sparse rows pay for each unit of a first layer that is stored by unit
-SUM_INPUTS = 40  # adding up a dot product's lanes costs as much as this many more inputs
+SUM_DEPTH = 40  # adding up a dot product's lanes costs as much as this much more depth
 
 
 class NormRow(IntEnum):
@@ -50,12 +50,11 @@ def row_stride(columns: int, dtype: np.dtype) -> int:
     return (lines | 1 if lines >= 8 else lines) * LINE_BYTES // dtype.itemsize
 
 
-def _is_narrow(stage: Affine, dtype: np.dtype) -> bool:
-    """Whether its units leave so many lanes empty that its weights are better stored by unit."""
+def suits_dots(depth: int, columns: int, dtype: np.dtype) -> bool:
+    """Whether a product's columns leave so many lanes empty that its vectors are better laid along its depth."""
     lanes = LINE_BYTES // dtype.itemsize
-    inputs, units = (-(-count // lanes) * lanes for count in (stage.inputs, stage.width))
-    by_input = stage.inputs * units
-    return stage.width * inputs <= 0.8 * by_input and stage.width * (inputs + SUM_INPUTS) <= by_input
+    deep, wide = (-(-count // lanes) * lanes for count in (depth, columns))
+    return columns * deep <= 0.8 * depth * wide and columns * (deep + SUM_DEPTH) <= depth * wide
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -101,7 +100,7 @@ class Layout:
             return (self._place(len(NormRow), stage.width),)
         if not isinstance(stage, Affine):
             return ()
-        if _is_narrow(stage, self.dtype) and (self.size or stage.width <= FEW_UNITS):
+        if suits_dots(stage.inputs, stage.width, self.dtype) and (self.size or stage.width <= FEW_UNITS):
             weights = self._place(stage.width, stage.inputs)._replace(transposed=True)
         else:
             weights = self._place(stage.inputs, stage.width)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..formulas.activations import ACTIVATIONS
 from ..formulas.losses import ELEMENTWISE_LOSSES
-from .layout import Layout, Segment
+from .layout import Layout, Segment, suits_dots
 from .ops import NONE, Finish, Kind, Op, Operand, StatisticsRow, padded
 from .stages import Affine, Elementwise, Form, Normalization, Objective, Softmax, Stage, at_inference
 
@@ -128,8 +128,9 @@ class Lowering:
                 yield from _finish(before)
             elif index > first:
                 by_unit = not segments[0].transposed
+                few = self.chunk_rows <= FEW_ROWS or suits_dots(stage.width, stage.inputs, self.layout.dtype)
                 yield Op(
-                    Kind.DOTS if by_unit and self.chunk_rows <= FEW_ROWS else Kind.PRODUCT,
+                    Kind.DOTS if by_unit and few else Kind.PRODUCT,
                     transposed=by_unit,
                     columns=stage.inputs,
                     depth=stage.width,

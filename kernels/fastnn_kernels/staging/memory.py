@@ -47,11 +47,11 @@ class Pointer:
         # Users' arrays need not be aligned, and on a CPU it costs nothing to allow for that.
         return Value(builder().load(self._address(index, lanes), align=align), self.dtype)
 
-    def prefetch(self, index: Any) -> None:
+    def prefetch(self, index: Any, *, to_write: bool = False) -> None:
         """Asks for the element's cache line. Any address is safe."""
-        to_read, keep_close, data = map(ir.IntType(32), (0, 3, 1))
+        purpose, keep_close, data = map(ir.IntType(32), (int(to_write), 3, 1))
         address = builder().bitcast((self + index).llvm, cgutils.voidptr_t)
-        llvm_call("llvm.prefetch.p0", ir.VoidType(), address, to_read, keep_close, data)
+        llvm_call("llvm.prefetch.p0", ir.VoidType(), address, purpose, keep_close, data)
 
     def _address(self, index: Any, lanes: int) -> ir.Value:
         return builder().bitcast((self + index).llvm, llvm_type(self.dtype, lanes).as_pointer())
