@@ -57,9 +57,9 @@ def _other_cores(request):
 @pytest.mark.usefixtures("_other_cores")
 @pytest.mark.parametrize("name", ["small", "default", "deep", "images"])
 def test_threads(name, race):
-    """Beside one thread, over about 0.1 s; also while another process takes a core."""
+    """Beside one thread, over about 0.3 s; also while another process takes a core."""
     workload = WORKLOADS[name]
-    data, epochs = workload.data(), max(2, int(1e10 / workload.flops))
+    data, epochs = workload.data(), int(4e10 / workload.flops)
     ours, alone = (functools.partial(workload.trainer(threads=n).fit, *data, epochs=epochs) for n in (None, 1))
     assert ours() == alone()
-    race(ours, [Local("one thread", alone)], turns=7)
+    race(ours, [Local("one thread", alone)], turns=5)

@@ -129,6 +129,18 @@ def test_the_team_follows_measured_speed():
         assert done * min(tick_seconds.values()) > 0.9 * spent
 
 
+def test_a_team_that_is_slow_to_wake_is_given_up():
+    pacer, spent, done = Pacer(tick_flops=1e7), 0, 0
+    while spent < 10:
+        size, ticks = pacer.next_slice(2, 30)
+        ticks = min(ticks, 30)
+        seconds = ticks * 1e-4 / size + 5e-3 * (size > 1)
+        pacer.record(size, ticks, ticks * 1e-4 / size)
+        pacer.settle(size, ticks, seconds)
+        spent, done = spent + seconds, done + ticks
+    assert done * 1e-4 > 0.95 * spent
+
+
 def test_a_fit_in_the_background_outlives_the_main_thread():
     source = """
         import threading, numpy as np, fastnn as f

@@ -21,6 +21,9 @@ class Pacer:
         self._most = max(1, int(tick_flops / TEAM_TICK_FLOPS))
         self._tick_seconds: dict[int, float] = {}  # by team size, as last measured
         self._credit = 0.0  # seconds that trials may lose
+        # What teams have lately gained over one thread, all told. On a busy machine a trial can win where
+        # slices lose, to a slow wake or a stolen core. So there is no team while this is below zero.
+        self._savings = SLICE_SECONDS
         self._best = self._trials = 0  # the fastest size, and how many trials it has won
 
     def wants_slices(self, ticks: int) -> bool:
@@ -30,7 +33,7 @@ class Pacer:
 
     def next_slice(self, threads: int, remaining: int) -> tuple[int, int]:
         """A team size of at most `threads`, and a number of ticks."""
-        known, largest = self._tick_seconds, min(threads, self._most)
+        known, largest = self._tick_seconds, min(threads, self._most) if self._savings >= 0 else 1
         sizes = [largest >> halvings for halvings in range(largest.bit_length())]
         fastest = min(known.values(), default=self._assumed)
         trial = min(_ticks(SLICE_SECONDS, fastest), WARM_TICKS + _ticks(TRIAL_SECONDS, fastest))
@@ -50,6 +53,12 @@ class Pacer:
                 self._credit, self._trials = 0.0, self._trials + 1
                 return rival, trial
         return best, _ticks(SLICE_SECONDS, known[best])
+
+    def settle(self, size: int, ticks: int, seconds: float) -> None:
+        """Takes a whole slice's time, with the waking of its team and the wait for it."""
+        alone = ticks * self._tick_seconds[1] if 1 in self._tick_seconds else seconds
+        gain = alone - seconds if size > 1 else TRIAL_SHARE * seconds
+        self._savings = min(max(self._savings + gain, -SLICE_SECONDS), 2 * SLICE_SECONDS)
 
     def record(self, size: int, ticks: int, seconds: float) -> None:
         self._credit += TRIAL_SHARE * seconds

@@ -67,7 +67,9 @@ class Workspace:
             stop = min(ticks, done + count)
             self._flags.fill(0)
             work = functools.partial(self._run_slice, job, size, done, stop, holding)
+            began = time.perf_counter()
             threads.run_team(size, work, lambda: self._flags[0].fill(1))
+            self._pacer.settle(size, stop - done, time.perf_counter() - began)
             done = stop
             report(done / ticks)
         return self._total()
