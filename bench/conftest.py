@@ -83,6 +83,20 @@ def race(benchmark, request):
     return run
 
 
+@pytest.fixture
+def relay(request):
+    """A race in which every contestant runs elsewhere, and reports its own time."""
+
+    def run(ours, rivals, *, note="", turns=TURNS):
+        times = [[contestant.seconds() for contestant in (ours, *rivals)] for _ in range(turns)]
+        seconds, *others = map(statistics.median, zip(*times, strict=True))
+        for rival, theirs in zip(rivals, others, strict=True):
+            name = request.node.name.removeprefix("test_")
+            RESULTS.append(Result(name, seconds, {rival.name: theirs}, (rival.name,), None, 1, 0, note, None))
+
+    return run
+
+
 def _time(seconds):
     unit, size = ("s", 1) if seconds >= 0.9995 else ("ms", 1e-3) if seconds >= 0.9995e-3 else ("µs", 1e-6)
     return f"{seconds / size:.3g} {unit}"

@@ -17,7 +17,7 @@ def scikit_learn(workload):
     return lambda: model.partial_fit(X, y, classes=np.arange(workload.classes)).loss_
 
 
-def _pytorch_training(workload, device, bfloat16=False, **adam):
+def _pytorch_training(workload, device, bfloat16=False, wrap=lambda model: model, **adam):
     """A function that makes one step on some rows, and returns their loss."""
     import torch
 
@@ -27,7 +27,7 @@ def _pytorch_training(workload, device, bfloat16=False, **adam):
     for layer in layers[::2]:
         torch.nn.init.xavier_uniform_(layer.weight)
         torch.nn.init.zeros_(layer.bias)
-    model = torch.nn.Sequential(*layers[:-1]).to(device)
+    model = wrap(torch.nn.Sequential(*layers[:-1]).to(device))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, **adam)
 
     criterion = torch.nn.BCEWithLogitsLoss() if workload.binary else torch.nn.CrossEntropyLoss()
@@ -44,10 +44,10 @@ def _pytorch_training(workload, device, bfloat16=False, **adam):
     return step
 
 
-def pytorch(workload, device="cpu", bfloat16=False):
+def pytorch(workload, device="cpu", bfloat16=False, **options):
     import torch
 
-    step = _pytorch_training(workload, device, bfloat16)
+    step = _pytorch_training(workload, device, bfloat16, **options)
     return lambda: (
         torch.stack([step(rows) for rows in torch.randperm(workload.rows, device=device).split(workload.batch)])
         .mean()

@@ -1,5 +1,6 @@
 """A network under training: its optimizer's state, and passes that either finish or leave no trace."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ from fastnn_kernels.plan.stages import Objective, Rule
 
 from . import schedules, state
 from .arguments import choice, count
+from .backends.group import ALONE, Group
 from .backends.protocol import Dataset, Pass, Session
 from .backends.work import Inference, Training, Work
+from .data.blocks import BlockOrder
 from .network import Network, Stream, generator
 from .schedules import Rate
 
@@ -39,8 +42,9 @@ class Settings(NamedTuple):
     rule: Rule
     rate: Rate
     batch_size: int | None
-    shuffle: bool | np.ndarray  # or this pass's row numbers, in order
+    shuffle: bool | str | np.ndarray  # or "blocks"; or this pass's row numbers, in order
     bfloat16: bool = False
+    average_every: int | None = None
 
 
 class Descent:
@@ -82,11 +86,22 @@ class Descent:
 class Course:
     """A descent over one dataset, on one device."""
 
-    def __init__(self, descent: Descent, device: str, data: Dataset, held_out: Dataset | None = None) -> None:
-        self.descent, self.validates = descent, held_out is not None
-        self.backend, self._rows = descent.network.backend(device), data.rows
-        self.training = self.backend.open(data)
-        self._validation = held_out and self.backend.open(held_out, self.training)
+    def __init__(
+        self, descent: Descent, device: str, data: Dataset, held_out: Dataset | None = None, group: Group = ALONE
+    ) -> None:
+        self.descent, self.validates, self.group = descent, held_out is not None, group
+        self.backend, self._data = descent.network.backend(device), data
+        self._rows = sum(group.gather("the numbers of rows", data.rows))
+        self.training: Session
+        self._validation: Session | None
+        if group.size > 1:
+            from .backends import ranks  # which imports MPI
+
+            self.training = ranks.Session(self.backend, data, group)
+            self._validation = held_out and ranks.Session(self.backend, held_out, group)
+        else:
+            self.training = self.backend.open(data)
+            self._validation = held_out and self.backend.open(held_out, self.training)
         self._first_loss = math.inf
 
     def advance(
@@ -95,6 +110,10 @@ class Course:
         """One pass over the data: its loss, and then that of the held-out rows. `moment` names it in an error."""
         descent, earlier, val_loss = self.descent, dict(vars(self.descent)), None
         plan = self.plan(settings)
+        if isinstance(settings.shuffle, str) and isinstance(plan.order, int):
+            blocks = BlockOrder(self._data.features, self._data.subset, plan.order)
+            plan, report = plan._replace(order=blocks.order), functools.partial(_read_and_report, blocks, report)
+            blocks.read_ahead(0)
         self.backend.save(plan.moments)
         try:
             loss, finite = yield Training(self.training, plan, report)
@@ -128,12 +147,10 @@ class Course:
         rates = schedules.rates(settings.rate, descent.steps if rule.formula == descent.formula else 0, batches)
         descent.use(rule.formula)
         order: int | np.ndarray | None = None
-        if batches > 1 and settings.shuffle is not False:
-            order = (
-                (descent.shuffle_key + descent.epochs * GOLDEN) % 2**32
-                if settings.shuffle is True
-                else settings.shuffle
-            )
+        if batches > 1 and isinstance(settings.shuffle, np.ndarray):
+            order = settings.shuffle
+        elif batches > 1 and settings.shuffle:
+            order = (descent.shuffle_key + descent.epochs * GOLDEN) % 2**32
         return Pass(
             settings.objective,
             rule,
@@ -145,7 +162,13 @@ class Course:
             descent.noise_key,
             order,
             settings.bfloat16,
+            settings.average_every,
         )
+
+
+def _read_and_report(blocks: BlockOrder, report: Callable[[float], None], fraction: float) -> None:
+    blocks.read_ahead(fraction)
+    report(fraction)
 
 
 def _diverged(moment: str, symptom: str) -> DivergenceError:

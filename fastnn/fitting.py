@@ -59,7 +59,7 @@ def run_epochs(
             for callback in callbacks:
                 course.backend.release()
                 callback(epoch)
-            if epoch.stopped:
+            if any(course.group.gather("the end of an epoch", epoch.stopped)):
                 break
     finally:
         course.backend.release()

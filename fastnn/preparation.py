@@ -1,6 +1,7 @@
 """From a fit's arguments to datasets. Nothing in the model changes until all of them are known to be good."""
 
 from collections.abc import Callable
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from . import losses
 from .arguments import number
+from .backends.group import ALONE, Group
 from .backends.protocol import Dataset
 from .data.columns import ColumnSummary, summarize
 from .data.splits import hold_out
@@ -47,7 +49,14 @@ def labels_of(data: Dataset, model: Sequential, loss: LossLike) -> np.ndarray | 
 
 
 def for_fit(
-    model: Sequential, loss: LossLike, X: Any, y: Any, sample_weight: Any, class_weight: Any, validation: Any
+    model: Sequential,
+    loss: LossLike,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    class_weight: Any,
+    validation: Any,
+    group: Group = ALONE,
 ) -> tuple[Dataset, Dataset | None, Network]:
     """The rows to train on and to validate on, not yet scaled."""
     data, network = examples(model, loss, X, y, sample_weight)
@@ -61,8 +70,9 @@ def for_fit(
         data, held_out = split(data, model, loss, number("validation", validation, 0, 1, "()"))
     elif validation is not None:
         raise TypeError("validation must be a fraction, (X, y) or (X, y, sample_weight)")
+    group.agree("kind of validation", "none" if held_out is None else "some")
     if class_weight is not None:
-        data = weigh_classes(data, network, labels_of(data, model, loss), class_weight)
+        data = weigh_classes(data, network, labels_of(data, model, loss), class_weight, group)
     return data, held_out, network
 
 
@@ -73,24 +83,32 @@ def split(data: Dataset, model: Sequential, loss: LossLike, fraction: float) -> 
     return data._replace(subset=rows[kept]), data._replace(subset=rows[held])
 
 
-def weigh_classes(data: Dataset, network: Network, labels: np.ndarray | None, class_weight: Any) -> Dataset:
+def weigh_classes(
+    data: Dataset, network: Network, labels: np.ndarray | None, class_weight: Any, group: Group = ALONE
+) -> Dataset:
     if labels is None:
         raise ValueError("class_weight needs a model that chooses one class for each row; use sample_weight")
-    weights = class_weights(class_weight, labels, data.subset, max(2, network.outputs))
+    counts = np.bincount(labels if data.subset is None else labels[data.subset], minlength=max(2, network.outputs))
+    weights = class_weights(class_weight, labels, np.sum(group.gather("the classes' counts", counts), 0))
     weights = weights if data.weights is None else weights * data.weights
     return data._replace(weights=sample_weights(weights, "the weight by class", len(weights), network.layout.dtype))
 
 
 def missing_statistics(
-    network: Network, data: Dataset, summarize: Callable[..., ColumnSummary] = summarize
+    network: Network, data: Dataset, summarize: Callable[..., ColumnSummary] = summarize, group: Group = ALONE
 ) -> dict[int, Statistics]:
     """Statistics of the training rows, for the scalers that have none."""
     tables = {network.input_scaler: data.features, network.target_scaler: data.targets}
     return {
-        index: scaler.fitted(summarize(table, data.subset))
+        index: scaler.fitted(reduce(ColumnSummary.joined, group.gather("a scaler", summarize(table, data.subset))))
         for index, scaler in network.scalers.items()
         if index not in network.statistics and (table := tables[index]) is not None
     }
+
+
+def check_together(network: Network, data: Dataset, X: Any, group: Group) -> None:
+    group.agree("columns", (column_names(X), network.layout.inputs))
+    check_trainable(network, sum(group.gather("the numbers of rows", data.rows)))
 
 
 def check_trainable(network: Network, rows: int) -> None:

@@ -1,6 +1,8 @@
 """Trainer: a model, a loss and an optimizer."""
 
 import contextlib
+import pickle
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 from . import losses, metrics, optimizers, preparation, state, storage
 from .arguments import choice, count, flag, optional_count
 from .backends import backend_class
+from .backends.group import Group
 from .backends.work import serve
 from .data.tables import column_names
 from .descent import Course, Descent, Settings
@@ -34,6 +37,7 @@ class Trainer:
     `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", "cuda", or
     "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
     `precision="bfloat16"` rounds the factors of large layers' products in training, which doubles their speed.
+    `shuffle="blocks"` suits a file that is larger than memory. With an mpi4py `comm`, each rank passes its own rows.
     These attributes may be changed between calls; and but for `loss`, `device` and `threads`, by a callback.
 
     >>> import fastnn
@@ -50,9 +54,11 @@ class Trainer:
         optimizer: Optimizer | str,
         *,
         batch_size: int | None = 32,
-        shuffle: bool = True,
+        shuffle: bool | str = True,
         device: str = "cpu",
         threads: int | None = None,
+        comm: Any = None,
+        average_every: int | None = None,
         precision: str | None = None,
     ) -> None:
         if not isinstance(model, Sequential):
@@ -60,7 +66,7 @@ class Trainer:
         self._model = model
         self.loss, self.optimizer = losses.checked(loss), optimizers.checked(optimizer)
         self.batch_size, self.shuffle, self.device, self.threads = batch_size, shuffle, device, threads
-        self.precision = precision
+        self.comm, self.average_every, self.precision = comm, average_every, precision
         self._descent: Descent | None = None
         self._learner: Learner | None = None
         self._learner_state: tuple[Any, ...] = ()  # what it was made for
@@ -100,64 +106,69 @@ class Trainer:
 
         An epoch that diverges or is interrupted is undone before the exception leaves.
         """
-        epochs, patience = count("epochs", epochs, 0), optional_count("patience", patience, 0)
-        progress = None if progress is None else flag("progress", progress)
-        if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
-            raise TypeError("callbacks must be a list of functions that take an Epoch")
-        loss = losses.checked(self.loss)
-        data, held_out, network = preparation.for_fit(self._model, loss, X, y, sample_weight, class_weight, validation)
-        preparation.check_trainable(network, data.rows)
-        settings = self._settings(network.outputs)
-        network.set_statistics(preparation.missing_statistics(network, data))
+        with (group := Group(self.comm)).together():
+            epochs, patience = count("epochs", epochs, 0), optional_count("patience", patience, 0)
+            progress = None if progress is None else flag("progress", progress)
+            if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
+                raise TypeError("callbacks must be a list of functions that take an Epoch")
+            self._match(group, epochs=epochs, patience=patience)
+            data, held_out, network = preparation.for_fit(
+                self._model, losses.checked(self.loss), X, y, sample_weight, class_weight, validation, group
+            )
+            preparation.check_together(network, data, X, group)
+            settings = self._settings(network.outputs)
+            network.set_statistics(preparation.missing_statistics(network, data, group=group))
 
-        def settings_now() -> Settings:
-            if self._model._network is not network:
-                raise ValueError("a layer was added to the model during its fit")
-            return self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings
+            def settings_now() -> Settings:
+                if self._model._network is not network:
+                    raise ValueError("a layer was added to the model during its fit")
+                return self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings
 
-        data, held_out = network.scaled(data), held_out and network.scaled(held_out)
-        course, bar = Course(self._begin(network, X), self.device, data, held_out), Progress(epochs, "epochs", progress)
-        work = run_epochs(
-            course,
-            settings_now,
-            epochs=epochs,
-            patience=patience,
-            callbacks=list(callbacks),
-            show=bar.show,
-            trainer=self,
-        )
-        with contextlib.closing(bar):
-            return serve(work, self.threads)
+            data, held_out = network.scaled(data), held_out and network.scaled(held_out)
+            course = Course(self._begin(network, X), self.device, data, held_out, group)
+            with contextlib.closing(Progress(epochs, "epochs", group.rank == 0 and progress)) as bar:
+                work = run_epochs(
+                    course,
+                    settings_now,
+                    epochs=epochs,
+                    patience=patience,
+                    callbacks=list(callbacks),
+                    show=bar.show,
+                    trainer=self,
+                )
+                return serve(work, self.threads)
 
     def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """One update, with these rows as the batch. Returns their loss before it."""
-        network, learner = self._model._network, self._learner
-        state_now = (self.loss, self.optimizer, self.device, self.precision, network, network and network.revision)
-        if state_now != self._learner_state:
-            learner = None
-        elif learner and sample_weight is None and learner.checks_targets and (loss := learner.step(X, y)) is not None:
+        learner = self._learner if self._learner_state == self._state_for_learner() else None
+        if learner and sample_weight is None and learner.checks_targets and (loss := learner.step(X, y)) is not None:
             return loss
 
-        data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
-        preparation.check_trainable(network, data.rows)
-        data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
-        # A change of rule takes the long way, which can undo it.
-        descent = self._current_descent()
-        if self.device == "cpu" and descent and descent.formula == settings.rule.formula:
-            if not (learner and learner.serves(data.form.labels)):
-                learner = Learner(descent, settings, data.form.labels)
-                self._learner, self._learner_state = learner, (*state_now[:4], network, network.revision)
-            if (loss := learner.step(data.features, data.targets, data.weights)) is not None:
-                network.feature_names = network.feature_names or column_names(X)
-                return loss
-        course = Course(self._begin(network, X), self.device, data)
-        try:
-            return serve(course.advance(settings, "this step"), self.threads)[0]
-        finally:
-            course.backend.release()
+        with (group := Group(self.comm)).together():
+            self._match(group)
+            data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
+            preparation.check_together(network, data, X, group)
+            data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
+            # A change of rule takes the long way, which can undo it.
+            descent = self._current_descent()
+            if self.device == "cpu" and group.size == 1 and descent and descent.formula == settings.rule.formula:
+                if not (learner and learner.serves(data.form.labels)):
+                    learner = Learner(descent, settings, data.form.labels)
+                    self._learner, self._learner_state = learner, self._state_for_learner()
+                if (loss := learner.step(data.features, data.targets, data.weights)) is not None:
+                    network.feature_names = network.feature_names or column_names(X)
+                    return loss
+            course = Course(self._begin(network, X), self.device, data, group=group)
+            try:
+                return serve(course.advance(settings, "this step"), self.threads)[0]
+            finally:
+                course.backend.release()
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
-        """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one."""
+        """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one.
+
+        It scores the rows that it is given, so one rank may call it alone.
+        """
         data, network = preparation.examples(self._model, losses.checked(self.loss), X, y)
         settings = self._settings(network.outputs)
         figures = metrics.evaluate(
@@ -172,35 +183,51 @@ class Trainer:
         storage.write(path, kept | {"model": self._model.__getstate__()})
 
     @classmethod
-    def load(cls, path: storage.PathLike, *, device: str = "cpu", threads: int | None = None) -> Self:
-        """The trainer in a file that `save` wrote. Loading runs no code from the file."""
-        trainer, placement = cls.__new__(cls), {"device": device, "threads": optional_count("threads", threads)}
-        backend_class(device)
-        with storage.reading(path) as kept:
-            if "model" not in kept:
-                raise ValueError("it holds a model and no trainer; use fastnn.load")
-            trainer.__setstate__(kept | placement | {"model": restored(kept["model"])})
-        return trainer
+    def load(cls, path: storage.PathLike, *, device: str = "cpu", threads: int | None = None, comm: Any = None) -> Self:
+        """The trainer in a file that `save` wrote. Loading runs no code from the file. With `comm`, rank 0 reads it."""
+        with (group := Group(comm)).together():
+            trainer, placement = cls.__new__(cls), {"device": device, "threads": optional_count("threads", threads)}
+            backend_class(device)
+            if group.rank == 0:
+                with storage.reading(path) as kept:
+                    if "model" not in kept:
+                        raise ValueError("it holds a model and no trainer; use fastnn.load")
+                    trainer.__setstate__(kept | placement | {"model": restored(kept["model"])})
+            trainer = group.first("a checkpoint", trainer)
+            vars(trainer).update(placement, comm=comm)
+            return trainer
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in _PLACEMENT}
-        kept |= {"loss": losses.checked(self.loss), "optimizer": optimizers.checked(self.optimizer)}
-        kept |= {"batch_size": optional_count("batch_size", self.batch_size), "shuffle": flag("shuffle", self.shuffle)}
-        kept["precision"], descent = _precision(self.precision), self._current_descent()
-        return {"version": state.VERSION, "model": self._model, "descent": descent and descent.export()} | kept
+        descent, placement = self._current_descent(), {name: getattr(self, name) for name in _PLACEMENT}
+        kept = {"version": state.VERSION, "model": self._model, "descent": descent and descent.export()}
+        return kept | placement | _checked(vars(self))
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
         state.check_version(kept)
         self._model, self._descent, self._learner, self._learner_state = kept["model"], None, None, ()
-        self.loss, self.optimizer = losses.checked(kept["loss"]), optimizers.checked(kept["optimizer"])
-        self.batch_size, self.shuffle = (
-            optional_count("batch_size", kept["batch_size"]),
-            flag("shuffle", kept["shuffle"]),
-        )
-        self.precision = _precision(kept.get("precision"))  # a file may leave it out
-        vars(self).update({name: kept[name] for name in _PLACEMENT})
+        vars(self).update(_checked(kept), comm=None, **{name: kept[name] for name in _PLACEMENT})
         if kept["descent"] is not None:
             self._begin(self._model._built()).restore(kept["descent"])
+
+    def _match(self, group: Group, **arguments: Any) -> None:
+        """Every rank goes on from rank 0's seed, weights and moments."""
+        if group.size == 1:
+            return
+        model, descent = self._model, self._current_descent()
+        group.agree("model", f"{list(model.layers)} in {model.dtype}")
+        group.agree("settings", {"loss": self.loss, "precision": self.precision, **arguments})
+        kept = model.__getstate__(), descent and descent.export()
+        digests = group.gather("the state's digest", zlib.crc32(pickle.dumps(kept)))
+        if len(set(digests)) > 1:
+            kept = group.first("the state", kept)
+            if digests[group.rank] != digests[0]:
+                model.__setstate__(kept[0])
+                if kept[1]:
+                    self._begin(model._built()).restore(kept[1])
+
+    def _state_for_learner(self) -> tuple[Any, ...]:
+        network = self._model._network
+        return self.loss, self.optimizer, self.device, self.precision, self.comm, network, network and network.revision
 
     def _current_descent(self) -> Descent | None:
         """None before training, and after a layer was added."""
@@ -208,23 +235,25 @@ class Trainer:
 
     def _settings(self, outputs: int) -> Settings:
         """The attributes as they are now, checked."""
-        batch_size = optional_count("batch_size", self.batch_size)
-        if batch_size == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
+        given = _checked(vars(self))
+        if given["batch_size"] == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
             raise ValueError(preparation.ONE_ROW_BATCH_NORM)
+        if Group(self.comm).size > 1 and self.device != "cpu":
+            raise ValueError(f'training with comm needs device="cpu", not {self.device!r}')
         backend_class(self.device)
         self.threads = optional_count("threads", self.threads)
-        optimizer = optimizers.checked(self.optimizer)
         return Settings(
-            losses.objective(losses.checked(self.loss), outputs),
-            optimizer.rule(),
-            optimizer.learning_rate,
-            batch_size,
-            flag("shuffle", self.shuffle),
+            losses.objective(given["loss"], outputs),
+            given["optimizer"].rule(),
+            given["optimizer"].learning_rate,
+            given["batch_size"],
+            given["shuffle"],
             self._rounds_products(),
+            given["average_every"],
         )
 
     def _rounds_products(self) -> bool:
-        if _precision(self.precision) is None:
+        if self.precision is None:
             return False
         if self.device != "cpu" or self._model.dtype != "float32":
             raise ValueError('precision="bfloat16" needs device="cpu" and a float32 model')
@@ -240,5 +269,14 @@ class Trainer:
         return self._descent
 
 
-def _precision(precision: str | None) -> str | None:
-    return None if precision is None else choice("precision", precision, ["bfloat16"])
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a file keeps. It may leave out the last two."""
+    shuffle, precision = given["shuffle"], given.get("precision")
+    return {
+        "loss": losses.checked(given["loss"]),
+        "optimizer": optimizers.checked(given["optimizer"]),
+        "batch_size": optional_count("batch_size", given["batch_size"]),
+        "shuffle": choice("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else flag("shuffle", shuffle),
+        "average_every": optional_count("average_every", given.get("average_every")),
+        "precision": None if precision is None else choice("precision", precision, ["bfloat16"]),
+    }

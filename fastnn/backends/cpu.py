@@ -65,17 +65,10 @@ class Session:
         self._prepared_for: Hashable = None
 
     def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
-        # Between the epochs of a fit, usually only the step, the rates and the order change.
-        shape = (plan.objective, plan.rule, id(plan.moments), plan.batch_rows, len(plan.rates), plan.order is None)
-        if (shape, plan.bfloat16) != self._prepared_for:
-            self._prepare(plan)
-            self._prepared_for = shape, plan.bfloat16
-        if isinstance(plan.order, int):
-            self._shuffler.shuffle(plan.order)
-        elif plan.order is not None:
-            self._shuffler.order[:] = plan.order
-        self._rates[:], self._job["first_step"] = plan.rates, plan.first_step
-        total = self._workspace.run_shared(self._job, self._ticks, lambda: threads or self._cores, report, holding=self)
+        self._load(plan, plan.largest_batch(self._data.rows))
+        routine = self._workspace.routine
+        ticks = range(plan.batches * routine.sweeps * routine.batching.chunks)
+        total = self._workspace.run_shared(self._job, ticks, lambda: threads or self._cores, report, holding=self)
         return self._engine.outcome(total / self._data.rows, plan)
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
@@ -116,18 +109,30 @@ class Session:
     def _shuffler(self) -> Shuffler:
         return Shuffler(self._data.rows, self._data.subset)
 
-    def _prepare(self, plan: Pass) -> None:
-        rows, tables = self._data.rows, self._tables
+    def _load(self, plan: Pass, batch_rows: int, *, exchanged: bool = False) -> None:
+        """Makes `_job` this pass. An exchanged one is run a batch at a time, each a run of `_shuffler.order`."""
+        # Between the epochs of a fit, usually only the step, the rates and the order change.
+        ordered = exchanged or plan.order is not None
+        shape = (plan.objective, plan.rule, plan.bfloat16, id(plan.moments), plan.batch_rows, len(plan.rates), ordered)
+        if shape != self._prepared_for:
+            self._prepare(plan, batch_rows, ordered, exchanged)
+            self._prepared_for = shape
+        if isinstance(plan.order, int):
+            self._shuffler.shuffle(plan.order)
+        elif ordered:
+            rows = self._data.subset if plan.order is None else plan.order
+            self._shuffler.order[:] = np.arange(self._data.rows) if rows is None else rows
+        self._rates[:], self._job["first_step"] = plan.rates, plan.first_step
+
+    def _prepare(self, plan: Pass, batch_rows: int, ordered: bool, exchanged: bool) -> None:
         form = self._form._replace(bfloat16=plan.bfloat16)
-        routine = routines.for_training(self._engine.layout, form, plan.objective, plan.largest_batch(rows))
+        routine = routines.for_training(self._engine.layout, form, plan.objective, batch_rows, exchanged)
         self._workspace = workspace = self._engine.training_workspace(routine)
         self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
-        if plan.order is not None:
-            tables = tables | {"order": address(self._shuffler.order)}
-        self._ticks = plan.batches * routine.sweeps * routine.batching.chunks
+        tables = self._tables | {"order": address(self._shuffler.order)} if ordered else self._tables
         self._job = workspace.job(
-            rows,
-            plan.batches,
+            self._data.rows,
+            1 if exchanged else plan.batches,
             plan.batch_rows,
             routine.batching.chunks,
             **tables,

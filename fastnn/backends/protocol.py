@@ -64,6 +64,7 @@ class Pass(NamedTuple):
     # A key from which to shuffle the dataset's rows; or their row numbers in order; or None to take them as they are.
     order: int | np.ndarray | None
     bfloat16: bool = False  # only on the CPU
+    average_every: int | None = None  # steps, where ranks train apart in between
 
     def largest_batch(self, rows: int) -> int:
         return max(self.batch_rows, rows - (self.batches - 1) * self.batch_rows)

@@ -4,11 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastnn_kernels.formulas.normalization import merged
+
 from .device import DeviceFeatures
 from .tables import BLOCK_BYTES
 
+WIDE = 64  # columns
+
 
 class ColumnSummary(NamedTuple):
+    rows: int
     mean: np.ndarray
     variance: np.ndarray
     minimum: np.ndarray
@@ -19,24 +24,33 @@ class ColumnSummary(NamedTuple):
         """Whether each column varies by more than rounding, as one of 0.3 and 0.1 + 0.2 does not."""
         return self.maximum / 2 - self.minimum / 2 > 4 * np.finfo(np.float64).eps * np.abs(self.maximum)
 
+    def joined(self, other: "ColumnSummary") -> "ColumnSummary":
+        rows = self.rows + other.rows
+        with np.errstate(all="ignore"):  # the scaler reports an overflow
+            mean, variance = merged(self.mean, self.variance, other.mean, other.variance, other.rows / rows)
+        return ColumnSummary(
+            rows, mean, variance, np.minimum(self.minimum, other.minimum), np.maximum(self.maximum, other.maximum)
+        )
+
 
 def summarize(table: np.ndarray | DeviceFeatures, subset: np.ndarray | None = None) -> ColumnSummary:
+    rows, columns = table.shape[0] if subset is None else len(subset), table.shape[1]
     if isinstance(table, DeviceFeatures):
-        return ColumnSummary(*table.table.surveyed(subset))
-    rows, columns = len(table if subset is None else subset), table.shape[1]
+        return ColumnSummary(rows, *table.table.surveyed(subset))
     block_rows = max(16, BLOCK_BYTES // (8 * columns))
     # Measured from the first row, so that a large offset costs no digits and a constant column is exact.
     origin = table[0 if subset is None else subset[0]].astype(np.float64)
-    mean, squares, minimum, maximum = np.zeros(columns), np.zeros(columns), origin, origin
-    with np.errstate(all="ignore"):  # the scaler reports an overflow
-        for start in range(0, rows, block_rows):
-            picked = slice(start, start + block_rows)
-            block = np.array(table[picked if subset is None else subset[picked]], np.float64, order="F")
-            minimum, maximum = np.minimum(minimum, block.min(0)), np.maximum(maximum, block.max(0))
+    summary = ColumnSummary(0, np.zeros(columns), np.zeros(columns), origin, origin)
+    for start in range(0, rows, block_rows):
+        picked = slice(start, start + block_rows)
+        # NumPy is fast only along a long axis.
+        block = np.array(
+            table[picked if subset is None else subset[picked]], np.float64, order="C" if columns >= WIDE else "F"
+        )
+        with np.errstate(all="ignore"):
+            minimum, maximum = block.min(0), block.max(0)
             block -= origin
-            block_mean = block.mean(0)
-            block -= block_mean
-            gap, share = block_mean - mean, len(block) / (start + len(block))
-            mean = mean + share * gap
-            squares = squares + (block * block).sum(0) + start * share * gap * gap
-    return ColumnSummary(origin + mean, squares / rows, minimum, maximum)
+            block -= (mean := block.mean(0))
+            variance = np.einsum("ij,ij->j", block, block) / len(block)
+        summary = summary.joined(ColumnSummary(len(block), mean, variance, minimum, maximum))
+    return summary._replace(mean=origin + summary.mean)

@@ -12,7 +12,7 @@ from .device import DeviceFeatures, is_on_device, to_host
 
 BLOCK_BYTES = 256 << 10  # of a large array, taken at a time so that temporaries stay in the cache
 SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
-SCAN_BYTES = 1 << 30  # checked in one call, which cannot be interrupted
+SCAN_BYTES = 64 << 20  # checked in one call, which cannot be interrupted and may wait for a disk
 _SCANNED = {np.dtype(kind): float(np.finfo(kind).max) for kind in (np.float32, np.float64)}
 
 
@@ -34,7 +34,7 @@ def all_finite(array: np.ndarray) -> bool:
 def _all_within(array: np.ndarray, limit: float) -> bool:
     """Whether no value is NaN, infinite, or larger in size than `limit`."""
     if array.dtype not in _SCANNED:
-        return all(np.isfinite(block).all() for block in row_blocks(array))
+        return all(_all_within(block.astype(np.float64), limit) for block in row_blocks(array))
     limit = min(limit, _SCANNED[array.dtype])
     if array.flags.forc and array.nbytes <= SCAN_BYTES:
         return all_bounded(array, limit)
@@ -133,7 +133,7 @@ def _numeric(values: Any, name: str) -> np.ndarray:
     if kind not in "biuf" or array.itemsize > 8:
         with np.errstate(over="ignore"):
             return array.astype(np.float64) if array.size else np.empty(array.shape)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array
 
 
 def _from_objects(values: Any, name: str) -> np.ndarray:

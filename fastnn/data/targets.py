@@ -79,10 +79,10 @@ def sample_weights(
     return np.require(weights.ravel(), dtype, ["C", "A"])
 
 
-def class_weights(class_weight: Any, labels: np.ndarray, subset: np.ndarray | None, classes: int) -> np.ndarray:
-    """Each row's weight by its class. "balanced" gives each class in `subset` the same total."""
+def class_weights(class_weight: Any, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Each row's weight by its class. "balanced" gives each class, of which there are `counts`, the same total."""
+    classes = len(counts)
     if isinstance(class_weight, str) and class_weight == "balanced":
-        counts = np.bincount(labels if subset is None else labels[subset], minlength=classes)
         return (counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1)))[labels]
     if not isinstance(class_weight, Mapping):
         raise ValueError(f'class_weight must be "balanced" or a dict from class to weight, not {class_weight!r}')

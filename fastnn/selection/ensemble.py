@@ -26,6 +26,8 @@ class Ensemble:
     def __init__(self, trainer: Trainer, members: int | None = None, *, folds: Any = None) -> None:
         if members is not None and folds is not None:
             raise ValueError("give members or folds, not both: each fold has one member")
+        if getattr(trainer, "comm", None) is not None:
+            raise ValueError("an Ensemble trains in one process; give it a trainer without comm")
         self._template, self._folds = restarted(trainer), folds
         self._members = DEFAULT_MEMBERS if members is None else count("members", members)
         self.models: list[Sequential] = []

@@ -3,7 +3,9 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+import zlib
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import numpy as np
 from .. import preparation
 from ..arguments import count, flag, number, optional_count
 from ..backends import backend_class
+from ..backends.group import ALONE, Group
 from ..backends.protocol import Dataset
 from ..backends.work import Inference, Work
 from ..data.columns import ColumnSummary, summarize
@@ -77,8 +80,24 @@ def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
     return Trainer(fresh, trainer.loss, trainer.optimizer, **{name: getattr(trainer, name) for name in names})
 
 
+def restarted_alike(trainers: Iterable[Trainer], group: Group) -> list[Trainer]:
+    """With rank 0's seeds."""
+    templates = list(map(restarted, trainers))
+    if group.size == 1:
+        return templates
+    group.agree("candidates", [template.model.layers for template in templates])
+    return list(map(restarted, templates, group.first("the seeds", [template.model.seed for template in templates])))
+
+
+def _checksum(data: Dataset) -> int:
+    """Of the targets and a sample of the rows: enough to tell shards from copies."""
+    sample = data.features[:: 1 + data.rows // 64] if isinstance(data.features, np.ndarray) else ()
+    return zlib.crc32(np.asarray(sample, float).tobytes(), zlib.crc32(np.asarray(data.targets, float).tobytes()))
+
+
 class Study:
-    def __init__(self, X: Any, y: Any, options: Options, scoring: Any = None) -> None:
+    def __init__(self, X: Any, y: Any, options: Options, scoring: Any = None, group: Group = ALONE) -> None:
+        self._group = group
         self.options, self.scorer = options.checked(), Scorer(scoring, X)
         self._names, self._y = column_names(X), y
         self._X = X if is_sparse(X) else for_many_passes(feature_table(X, "X", None))
@@ -90,7 +109,7 @@ class Study:
         assert data.targets is not None
         labels = preparation.labels_of(data, template.model, template.loss)
         y = data.targets if labels is None else labels
-        return make_folds(
+        made = make_folds(
             folds,
             np.empty((len(y), 0)) if isinstance(self._X, DeviceFeatures) else self._X,
             y,
@@ -98,12 +117,25 @@ class Study:
             groups,
             template.model.seed,
         )
+        if self._group.size > 1:
+            self._group.agree("X and y", f"shape {self._X.shape} and checksum {_checksum(data):08x}")
+        return self._group.first("the folds", made)  # a splitter without a seed differs by rank
 
-    def run(self, jobs: Sequence[Job], *, shown: bool = True) -> list[Outcome]:
-        """Longest first, so that no core is left with a long one at the end."""
-        cost = functools.cache(self._cost)
-        order = sorted(range(len(jobs)), key=lambda index: -cost(jobs[index].template))
-        outcomes, bar = [Outcome()] * len(jobs), Progress(len(jobs), "fits", self.options.progress if shown else False)
+    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Each job, longest first, goes to the rank that has least to do."""
+        group, cost = self._group, functools.cache(self._cost)
+        loads, mine = [0.0] * group.size, []
+        for index in sorted(range(len(jobs)), key=lambda index: -cost(jobs[index].template)):
+            rank = loads.index(min(loads))
+            loads[rank] += cost(jobs[index].template)
+            mine += [index] * (rank == group.rank)
+        own = self.run_here([jobs[index] for index in mine], group.rank == 0 and self.options.progress) if mine else []
+        outcomes = ChainMap(*group.gather("the outcomes", dict(zip(mine, own, strict=True))))
+        return [outcomes[index] for index in range(len(jobs))]
+
+    def run_here(self, jobs: Sequence[Job], progress: bool | None) -> list[Outcome]:
+        """In order, so that with the longest first no core is left with a long one at the end."""
+        outcomes, bar = [Outcome()] * len(jobs), Progress(len(jobs), "fits", progress)
         shares, lock = np.zeros(len(jobs)), threading.Lock()
 
         def show(index: int, epochs_done: float, **_: float | None) -> None:
@@ -119,7 +151,7 @@ class Study:
         threads = self.options.threads or jobs[0].template.threads
         try:
             for device in dict.fromkeys(job.template.device for job in jobs):
-                works = [work(index) for index in order if jobs[index].template.device == device]
+                works = [work(index) for index, job in enumerate(jobs) if job.template.device == device]
                 backend_class(device).serve_together(works, threads)
         finally:
             bar.close()

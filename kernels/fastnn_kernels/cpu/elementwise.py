@@ -27,7 +27,7 @@ def activate(job: Job, op: Op, chunk: Chunk, source: Matrix, target: Matrix, slo
     for formula in cases(op.formula, ACTIVATIONS.values()):
         function = configured(formula, op.settings)
         for row in span(chunk.mine):
-            row_key = _derived(layer_key, chunk.offset + chunk.first + row)
+            row_key = _derived(layer_key, job.earlier_rows + chunk.offset + chunk.first + row)
             for column, padded in source.masked_vectors(columns):
                 operands = [source.load(row, column)]
                 if "noise" in operand_names(formula):

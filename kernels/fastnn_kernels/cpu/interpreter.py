@@ -178,10 +178,11 @@ def run_ticks(job: Job, team: Team, first_tick: int, stop_tick: int) -> None:
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)
     for number in range(first_tick, stop_tick):
         tick, top = locate(job, job.sweeps, job.shards * job.shard_rows, number), first
+        batch_rows = tick.batch_rows + job.other_rows
         while tick.rows > 0:  # each piece of this member's rows goes through the sweep in the same scratch
             bottom = min(stop, top + job.piece_rows)
             mine, step = max(0, min(bottom, tick.rows) - top), job.first_step + tick.batch
-            chunk = Chunk(step, tick.batch_rows, tick.offset, tick.rows, tick.position + top, top, bottom, mine, first)
+            chunk = Chunk(step, batch_rows, tick.offset, tick.rows, tick.position + top, top, bottom, mine, first)
             last_op = job.op_count if tick.closes and bottom == stop else _bound(job, tick.sweep + 1)
             turn = run_ops(job, chunk, team, _bound(job, tick.sweep), last_op, turn)
             if turn < 0:

@@ -22,6 +22,7 @@ class Table(NamedTuple):
     element: int = 0
     offset: int = 0
     factor: int = 0
+    swapped: int = 0  # its bytes are in the other order
 
 
 class SparseRows(NamedTuple):
@@ -58,6 +59,9 @@ class Job(NamedTuple):
     rate_step: int = 0  # 0 if one rate serves all
     first_step: int = 0
     noise_key: int = 0
+    # Where other processes share the job's one batch: how many of its rows they have, and how many of those come first.
+    other_rows: int = 0
+    earlier_rows: int = 0
     flags: int = 0  # a stop flag, then one for each member of the team
 
 

@@ -42,7 +42,7 @@ class Routine:
         self.dtype, self.scratch = dtype, Scratch(functools.partial(row_stride, dtype=dtype))
         program = lower(self.scratch)
         self.batching, self.sweeps, self.tallies = program.batching, program.sweeps, program.tallies
-        self.most_members = self.batching.shards
+        self.sums, self.most_members = program.sums, self.batching.shards
         if largest := max(op.depth * op.columns * op.divisible for op in program.ops):
             self.most_members = max(self.most_members, largest // MEMBER_WEIGHTS)
         steps = _shortened(program.ops, alone=self.most_members == 1)
@@ -67,8 +67,8 @@ class Routine:
 
 
 @functools.lru_cache(KEPT_ROUTINES)
-def for_training(layout: Layout, form: Form, objective: Objective, batch_rows: int) -> Routine:
-    cut = batching.for_training(layout, form, batch_rows)
+def for_training(layout: Layout, form: Form, objective: Objective, batch_rows: int, exchanged: bool = False) -> Routine:
+    cut = (batching.for_exchange if exchanged else batching.for_training)(layout, form, batch_rows)
     return Routine(layout.dtype, lambda scratch: programs.training_step(layout, scratch, cut, form, objective))
 
 

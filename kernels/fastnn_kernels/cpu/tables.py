@@ -33,10 +33,11 @@ def _half_to_double(bits: Any) -> Any:
     return np.where(wide > 0x7FFF, -value, value)
 
 
-def _read(address: Any, element: np.dtype, lanes: int) -> Any:
-    if element == np.float16:
-        return _half_to_double(Pointer.at(address, np.uint16).load(0, lanes))
-    return Pointer.at(address, element).load(0, lanes)
+def _read(address: Any, element: np.dtype, lanes: int, swapped: Any) -> Any:
+    bits = Pointer.at(address, f"u{element.itemsize}").load(0, lanes)
+    if element.itemsize > 1:
+        bits = np.where(swapped, bits.byteswap(), bits)
+    return _half_to_double(bits) if element == np.float16 else bits.view(element)
 
 
 def _scaling(table: Table, column: Any, lanes: int) -> tuple[Any, Any]:
@@ -63,7 +64,7 @@ def gather(job: Job, table: Table, chunk: Chunk, columns: Any, target: Matrix) -
                         if lanes > 1:
                             column = np.minimum(column, columns - lanes)
                             ahead.prefetch(column * column_bytes)
-                        x = _read(start + column * column_bytes, element, lanes)
+                        x = _read(start + column * column_bytes, element, lanes, table.swapped != 0)
                         if scaled:
                             offset, factor = _scaling(table, column, lanes)
                             x = (x.astype(np.float64) - offset) * factor

@@ -17,9 +17,11 @@ from .routines import Routine, address
 
 
 def table(array: np.ndarray, offset: np.ndarray | None = None, factor: np.ndarray | None = None) -> Table:
-    element = ELEMENTS.index(np.dtype(np.uint8) if array.dtype == bool else array.dtype)
+    element = ELEMENTS.index(np.dtype(np.uint8) if array.dtype == bool else array.dtype.newbyteorder("="))
     row_bytes, column_bytes = array.strides
-    return Table(address(array), row_bytes, column_bytes, element, address(offset), address(factor))
+    return Table(
+        address(array), row_bytes, column_bytes, element, address(offset), address(factor), not array.dtype.isnative
+    )
 
 
 class Workspace:
@@ -27,11 +29,11 @@ class Workspace:
 
     def __init__(self, routine: Routine, parameters: np.ndarray) -> None:
         self.routine, self.parameters = routine, parameters
-        self._scratch = aligned_zeros(routine.scratch.size, routine.dtype)
-        self._scratch[routine.scratch.one] = 1
+        self.scratch = aligned_zeros(routine.scratch.size, routine.dtype)
+        self.scratch[routine.scratch.one] = 1
         self._tallies = aligned_zeros((routine.tallies, TALLY_STRIDE), np.float64)
         self._flags = aligned_zeros((routine.most_members + 1, FLAG_BYTES // 8), np.int64)
-        buffers = {"parameters": parameters, "scratch": self._scratch, "tallies": self._tallies, "flags": self._flags}
+        buffers = {"parameters": parameters, "scratch": self.scratch, "tallies": self._tallies, "flags": self._flags}
         self._fields: dict[str, Any] = routine.fields | {name: address(buffer) for name, buffer in buffers.items()}
         self._pacer = Pacer(routine.tick_flops)
 
@@ -51,27 +53,33 @@ class Workspace:
         return self._total()
 
     def run_shared(
-        self, job: np.ndarray, ticks: int, limit: Callable[[], int], report: Callable[[float], None], *, holding: object
+        self,
+        job: np.ndarray,
+        ticks: range,
+        limit: Callable[[], int],
+        report: Callable[[float], None],
+        *,
+        holding: object,
     ) -> float:
-        """Runs a whole job in slices, each on the team that is fastest then. Returns the sum of its losses.
+        """Runs some ticks in slices, each on the team that is fastest then. Returns the sum of its losses.
 
         `holding` owns the job's arrays. Workers keep it alive, in case an interrupt leaves one behind.
         """
-        if not self._pacer.wants_slices(ticks):
-            return self.run_alone(job, 0, ticks)
+        if not self._pacer.wants_slices(len(ticks)):
+            return self.run_alone(job, ticks.start, ticks.stop)
         self._tallies.fill(0)
         most = min(limit(), self.routine.most_members)
-        done = 0
-        while done < ticks:
-            size, count = self._pacer.next_slice(most, ticks - done)
-            stop = min(ticks, done + count)
+        done = ticks.start
+        while done < ticks.stop:
+            size, count = self._pacer.next_slice(most, ticks.stop - done)
+            stop = min(ticks.stop, done + count)
             self._flags.fill(0)
             work = functools.partial(self._run_slice, job, size, done, stop, holding)
             began = time.perf_counter()
             threads.run_team(size, work, lambda: self._flags[0].fill(1))
             self._pacer.settle(size, stop - done, time.perf_counter() - began)
             done = stop
-            report(done / ticks)
+            report(done / ticks.stop)
         return self._total()
 
     def _run_slice(self, job: np.ndarray, size: int, first: int, stop: int, holding: object, member: int) -> None:
@@ -90,4 +98,5 @@ class Workspace:
         self.routine.loop.call(address(job), threads.spare(), member, size, first, stop)
 
     def _total(self) -> float:
-        return sum(self._tallies[:, 0].tolist())
+        with np.errstate(all="ignore"):  # a diverged run is the caller's to report
+            return float(np.add.accumulate(self._tallies[:, 0])[-1])  # in order, as `direct.step` adds them

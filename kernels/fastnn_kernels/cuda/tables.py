@@ -22,7 +22,8 @@ class DeviceTable:
 
     @staticmethod
     def uploaded(array: np.ndarray) -> "DeviceTable":
-        array = array.astype(np.float32) if array.dtype == np.float16 else array
+        native = array.dtype.newbyteorder("=")
+        array = array.astype(np.float32 if native == np.float16 else native, copy=False)
         by_column = array.flags.f_contiguous and not array.flags.c_contiguous
         buffer, (rows, columns) = Buffer.of(array.T if by_column else array), array.shape
         return DeviceTable(buffer.address, array.shape, (1, rows) if by_column else (columns, 1), array.dtype, buffer)

@@ -28,6 +28,9 @@ class Batching(NamedTuple):
     # member has its own rows. With none, the batch is one chunk, and blocks are applied as they are made.
     gradients: int = 0
     piece_rows: int = 0  # that a member takes through a whole sweep at a time; 0 for all of its own
+    # Whether other processes have the batch's other rows. Each sum over the batch then ends a sweep, so
+    # that the caller can complete it, and the update has a sweep to itself.
+    exchanged: bool = False
 
     @property
     def chunk_rows(self) -> int:
@@ -36,7 +39,7 @@ class Batching(NamedTuple):
 
 def for_training(layout: Layout, form: Form, batch_rows: int) -> Batching:
     row_bytes = 2 * _row_bytes(layout, form)
-    fitting_rows = max(2, min(MAX_CHUNK_ROWS, SCRATCH_BYTES // row_bytes))
+    fitting_rows = _fitting_rows(row_bytes)
     gradient_bytes = max(1, layout.size * layout.dtype.itemsize)
     most = min(MAX_SHARDS, max(2, SCRATCH_BYTES // gradient_bytes), batch_rows // MIN_SHARD_ROWS, fitting_rows)
     shards, chunks = 1 << max(0, most.bit_length() - 1), -(-batch_rows // fitting_rows)
@@ -48,14 +51,23 @@ def for_training(layout: Layout, form: Form, batch_rows: int) -> Batching:
     signals = chunk_rows * sum(stage.inputs + stage.width for stage in affine)
     too_few = shards == 1 or (shards < MAX_SHARDS and gradients * chunk_rows > MAX_SHARD_WORK * shards**2)
     if form.sparse or form.bfloat16 or too_few or gradients > signals:
-        pair = min(2, chunk_rows)  # tiles have even heights
-        return Batching(chunks, -(-chunk_rows // pair), pair, gradients=int(chunks > 1))
+        return _in_pairs(chunks, chunk_rows)._replace(gradients=int(chunks > 1))
 
     chunks = -(-batch_rows // min(fitting_rows, shards * MAX_SHARD_ROWS))
     cut = Batching(chunks, shards, -(-batch_rows // (chunks * shards)), gradients=shards)
-    if any(isinstance(stage, Normalization) for stage in layout.stages):
+    if _normalizes(layout):
         return cut
     return cut._replace(piece_rows=max(1, PIECE_BYTES // (row_bytes * cut.shard_rows)) * cut.shard_rows)
+
+
+def for_exchange(layout: Layout, form: Form, batch_rows: int) -> Batching:
+    """For one process's share of a batch, whose gradient is summed in one place."""
+    row_bytes = 2 * _row_bytes(layout, form)
+    most_rows = _fitting_rows(row_bytes)
+    if layout.size * layout.dtype.itemsize <= PIECE_BYTES and not _normalizes(layout):
+        most_rows = min(most_rows, max(MAX_SHARD_ROWS, PIECE_BYTES // row_bytes))
+    chunks = -(-batch_rows // most_rows)
+    return _in_pairs(chunks, -(-batch_rows // chunks))._replace(gradients=1, exchanged=True)
 
 
 def inference_rows(layout: Layout, form: Form) -> int:
@@ -64,6 +76,19 @@ def inference_rows(layout: Layout, form: Form) -> int:
     # Weights that do not fit the cache need many rows to pay for each reading of them.
     budget = max(INFERENCE_BYTES, min(SCRATCH_BYTES, layout.size * layout.dtype.itemsize))
     return max(1, min(384, max(48, budget // row_bytes // 12 * 12), SCRATCH_BYTES // row_bytes))
+
+
+def _in_pairs(chunks: int, chunk_rows: int) -> Batching:
+    pair = min(2, chunk_rows)  # tiles have even heights
+    return Batching(chunks, -(-chunk_rows // pair), pair)
+
+
+def _fitting_rows(row_bytes: int) -> int:
+    return max(2, min(MAX_CHUNK_ROWS, SCRATCH_BYTES // row_bytes))
+
+
+def _normalizes(layout: Layout) -> bool:
+    return any(isinstance(stage, Normalization) for stage in layout.stages)
 
 
 def _row_bytes(layout: Layout, form: Form) -> int:

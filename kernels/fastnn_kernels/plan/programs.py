@@ -23,6 +23,7 @@ class Program(NamedTuple):
     bounds: list[int]  # sweep i is ops[bounds[i]:bounds[i + 1]]
     batching: Batching
     tallies: int  # partial sums of the loss: one for each row of a chunk, then the penalties'
+    sums: tuple[Op, ...] = ()  # what each sweep of an exchanged step adds up
 
     @property
     def sweeps(self) -> int:
@@ -71,21 +72,24 @@ def training_step(layout: Layout, scratch: Scratch, batching: Batching, form: Fo
         *net.backward(),
     ]
     learning = [op for link in net.links for op in _learning(net, link)]
+    # One more number after the gradient travels with it between processes.
+    gradients = scratch.take(batching.gradients * layout.size + scratch.stride(1))
     if form.sparse:
-        gradient, learning[0] = _from_sparse_rows(learning[0], scratch, net.links[0].segments[0])
+        weights = net.links[0].segments[0]
+        place = gradients if batching.gradients else scratch.take(weights.rows * weights.stride)
+        gradient, learning[0] = _from_sparse_rows(learning[0], Operand(place, weights.stride), weights.transposed)
         passes += [BARRIER, gradient, BARRIER]
     if batching.gradients:
-        gradients = scratch.take(batching.gradients * layout.size)
         learning = [op for whole in learning for op in _by_shards(whole, net, gradients, batching.gradients)]
     elif batching.chunk_rows == 1:
         learning = [_from_one_row(op) for op in learning]
     summing, closing = ([op for op in learning if (op.kind == Kind.GRADIENT) == sums] for sums in (True, False))
     rounding: list[Op] = []
     if form.bfloat16:
-        (weights, passes), (summed, summing), (closed, closing) = (
+        (pairs, passes), (summed, summing), (closed, closing) = (
             paired(ops, scratch, batching.chunk_rows) for ops in (passes, summing, closing)
         )
-        passes, rounding = [*weights, BARRIER, *passes], [*summed, *closed, BARRIER]
+        passes, rounding = [*pairs, BARRIER, *passes], [*summed, *closed, BARRIER]
     if batching.gradients > 1:
         passes += summing
     else:  # what follows reads every member's rows
@@ -94,7 +98,9 @@ def training_step(layout: Layout, scratch: Scratch, batching: Batching, form: Fo
 
     # The update reads every member's shards, and they all read its weights.
     closing = [BARRIER] * (batching.gradients > 1) + [*closing, BARRIER]
-    return assemble(_sweeps(passes, batching), closing, batching)
+    program = assemble(_sweeps(passes, batching) + [[]] * batching.exchanged, closing, batching)
+    whole = Op(Kind.GRADIENT, layout.size, target=Operand(gradients))
+    return program._replace(sums=(*(op for op in passes if op.kind in BATCH_WIDE), whole))
 
 
 def _is_large(op: Op) -> bool:
@@ -131,10 +137,9 @@ def _by_shards(op: Op, net: Lowering, gradients: int, shards: int) -> Iterator[O
     yield op
 
 
-def _from_sparse_rows(op: Op, scratch: Scratch, weights: Segment) -> tuple[Op, Op]:
+def _from_sparse_rows(op: Op, gradient: Operand, transposed: bool) -> tuple[Op, Op]:
     """The first layer's LEARN as a gradient, and an update by it."""
-    gradient = Operand(scratch.take(weights.rows * weights.stride), weights.stride)
-    op = op._replace(source=NONE, deltas=op.source if weights.transposed else op.deltas, transposed=weights.transposed)
+    op = op._replace(source=NONE, deltas=op.source if transposed else op.deltas, transposed=transposed)
     return op._replace(kind=Kind.SPARSE_GRADIENT, target=gradient), op._replace(kind=Kind.UPDATE, deltas=gradient)
 
 
@@ -144,13 +149,17 @@ def _from_one_row(op: Op) -> Op:
 
 
 def _sweeps(passes: list[Op], batching: Batching) -> list[list[Op]]:
-    if batching.chunks == 1:
-        return [[step for op in passes for step in ([BARRIER, op, BARRIER] if op.kind in BATCH_WIDE else [op])]]
-    # The batch's signals do not fit in memory, so each batch-wide sum gets a sweep that recomputes them.
-    sweeps, rowwise = [], list[Op]()
+    sweeps, current, rowwise = [], list[Op](), list[Op]()
     for op in passes:
-        if op.kind in BATCH_WIDE:
-            sweeps.append([*(earlier._replace(reported=0) for earlier in rowwise), BARRIER, op, BARRIER])
-        else:
+        if op.kind not in BATCH_WIDE:
+            current.append(op)
             rowwise.append(op)
-    return [*sweeps, rowwise]
+            continue
+        current += [BARRIER, op, BARRIER]
+        if batching.chunks > 1:  # the batch's signals do not fit in memory, so the next sweep recomputes them
+            sweeps.append([earlier._replace(reported=0) for earlier in current])
+            current = list(rowwise)
+        elif batching.exchanged:
+            sweeps.append(current)
+            current = []
+    return [*sweeps, current]

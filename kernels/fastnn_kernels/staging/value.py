@@ -108,6 +108,9 @@ class Value(NDArrayOperatorsMixin):
     def view(self, dtype: DTypeLike) -> Value:
         return Value(builder().bitcast(self.llvm, llvm_type(np.dtype(dtype), self.lanes)), dtype)
 
+    def byteswap(self) -> Value:
+        return _intrinsic("bswap", [self])
+
     def broadcast(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
@@ -160,7 +163,9 @@ def _select(condition: Value, if_true: Any, if_false: Any) -> Value:
 
 def _intrinsic(name: str, operands: Sequence[Value]) -> Value:
     first = operands[0]
-    suffix = (f"v{first.lanes}" if first.lanes > 1 else "") + f"f{8 * first.dtype.itemsize}"
+    suffix = (
+        f"v{first.lanes}" if first.lanes > 1 else ""
+    ) + f"{'f' if first.dtype.kind == 'f' else 'i'}{8 * first.dtype.itemsize}"
     return Value(llvm_call(f"llvm.{name}.{suffix}", first.llvm.type, *(x.llvm for x in operands)), first.dtype)
 
 
