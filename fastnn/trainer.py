@@ -1,11 +1,11 @@
 """Trainer: a model, a loss and an optimizer."""
 
 import contextlib
-import pickle
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
@@ -216,10 +216,12 @@ class Trainer:
         model, descent = self._model, self._current_descent()
         group.agree("model", f"{list(model.layers)} in {model.dtype}")
         group.agree("settings", {"loss": self.loss, "precision": self.precision, **arguments})
-        kept = model.__getstate__(), descent and descent.export()
-        digests = group.gather("the state's digest", zlib.crc32(pickle.dumps(kept)))
+        buffers: list[Any] = [*model._network.statistics.values(), model._network.parameters] if model._network else []
+        buffers += [descent.moments, (descent.steps, descent.epochs)] if descent else []
+        digest = [model.seed, *(zlib.crc32(np.ascontiguousarray(buffer).data) for buffer in buffers)]
+        digests = group.gather("the state's digest", tuple(digest))
         if len(set(digests)) > 1:
-            kept = group.first("the state", kept)
+            kept = group.first("the state", (model.__getstate__(), descent and descent.export()))
             if digests[group.rank] != digests[0]:
                 model.__setstate__(kept[0])
                 if kept[1]:

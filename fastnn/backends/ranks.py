@@ -16,6 +16,9 @@ from . import cpu
 from .group import Group
 from .protocol import Dataset, Pass, Trained
 
+STEP_FIELDS = ["rows", "other_rows", "earlier_rows", "order", "first_step"]
+UNSLICED_FLOPS = 1e9  # too short to need interrupting
+
 
 class Share(NamedTuple):
     """One rank's part of a batch."""
@@ -54,7 +57,7 @@ class Session(cpu.Session):
         for _, starts in zip(range(group.rank + 1), shares(bounds, self._counts), strict=False):
             earlier += (sizes := np.diff(starts))
         self._load(plan, int(sizes.max()), exchanged=True)
-        self._sums = self._workspace.routine.sums
+        self._sums, self._order_address = self._workspace.routine.sums, address(self._shuffler.order)
         if every:
             if len(self._sums) > 1 and sizes.min() < 2:
                 raise ValueError("with average_every, BatchNorm needs two rows or more of each batch on each rank")
@@ -70,7 +73,7 @@ class Session(cpu.Session):
                 self._exchanges_due = -(-plan.batches // every) if every else plan.batches * len(self._sums)
             total = 0.0
             for batch, share in enumerate(map(Share._make, steps)):
-                total += self._step(plan, batch, share, lambda: threads or self._cores)
+                total += self._step(plan, batch, share, threads or self._cores)
                 if every and ((batch + 1) % every == 0 or batch + 1 == plan.batches):
                     self._average(plan)
                 report((batch + 1) / plan.batches)
@@ -81,19 +84,25 @@ class Session(cpu.Session):
         outcomes = group.gather("the epoch's loss", self._engine.outcome(total / rows, plan))
         return Trained(sum(loss for loss, _ in outcomes), all(finite for _, finite in outcomes))
 
-    def _step(self, plan: Pass, batch: int, share: Share, limit: Callable[[], int]) -> float:
+    def _step(self, plan: Pass, batch: int, share: Share, threads: int) -> float:
         """Returns this rank's part of the batch's loss, times its rows."""
         workspace, job, total, (start, rows, others, earlier) = self._workspace, self._job, 0.0, share
         chunks = workspace.routine.batching.chunks
         # A rank with no rows of the batch still makes the update, which needs a row to happen at all.
-        fields = job[0]
-        fields["rows"], fields["other_rows"], fields["earlier_rows"] = rows or 1, others - (not rows), earlier
-        fields["order"], fields["first_step"] = address(self._shuffler.order) + 8 * start, plan.first_step + batch
-        fields["rates"] = address(self._rates) + 8 * (batch % len(self._rates))
+        job[STEP_FIELDS] = (
+            rows or 1,
+            others - (not rows),
+            earlier,
+            self._order_address + 8 * start,
+            plan.first_step + batch,
+        )
+        self._rates[0] = plan.rates[batch % len(plan.rates)]
         for sweep in range(len(self._sums)):
-            if rows:
-                ticks = range(sweep * chunks, (sweep + 1) * chunks)
-                total += workspace.run_shared(job, ticks, limit, lambda fraction: None, holding=self)
+            ticks = range(sweep * chunks, (sweep + 1) * chunks)
+            if rows and threads == 1 and workspace.routine.tick_flops * chunks < UNSLICED_FLOPS:
+                total += workspace.run_alone(job, ticks.start, ticks.stop)
+            elif rows:
+                total += workspace.run_shared(job, ticks, lambda: threads, lambda fraction: None, holding=self)
             if not plan.average_every:
                 self._complete(rows)
         if rows or others:
