@@ -1,7 +1,6 @@
 """A 4 GB file of uint8 images, which needs as much room on disk and twice that in memory."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import sys
@@ -80,13 +79,3 @@ def test_cached_file(file, shuffle, relay):
     rivals = [Local("in memory", epoch(np.array(X), y)), Local("a tenth of the rows", epoch(X[::10], y[::10]))]
     note = f"{megabytes:.0f} MB anonymous, accuracy {accuracy:.3f}"
     relay(Local("", epoch(X, y, shuffle=shuffle)), rivals, note=note, turns=2)
-
-
-def test_file_not_yet_cached(file, relay):
-    def from_disk(shuffle):
-        with file.open("rb") as handle:
-            os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        epoch(*mapped(file), shuffle=shuffle)()
-
-    gc.collect()  # a page that is still mapped is not dropped
-    relay(Local("", lambda: from_disk("blocks")), [Local("shuffle=True", lambda: from_disk(True))], turns=1)

@@ -11,6 +11,7 @@ from .layers import Activation, BatchNorm, Dense, Dropout
 from .losses import Quantile
 from .model import Sequential, load
 from .optimizers import SGD, Adam, RMSprop
+from .precompilation import precompile
 from .scalers import MinMax, Standardize, TargetScale
 from .schedules import CosineDecay, ExponentialDecay, StepDecay, WarmUp
 from .trainer import Trainer
@@ -58,6 +59,7 @@ __all__ = [
     "cross_validate",
     "grid_search",
     "load",
+    "precompile",
 ]
 
 

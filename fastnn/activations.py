@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from fastnn_kernels.formulas import without_settings
+from fastnn_kernels.formulas.activations import ACTIVATIONS
 from fastnn_kernels.plan.stages import Elementwise, Softmax, Stage
 
 from .arguments import choice, number, settle
 
-NAMES = ("identity", "threshold", "sigmoid", "tanh", "relu", "leaky_relu", "gelu", "exp", "softmax")
+NAMES = (*without_settings(ACTIVATIONS), "leaky_relu", "softmax")
 
 
 @dataclass(frozen=True)

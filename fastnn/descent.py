@@ -18,7 +18,7 @@ from .backends.group import ALONE, Group
 from .backends.protocol import Dataset, Pass, Session
 from .backends.work import Inference, Training, Work
 from .data.blocks import BlockOrder
-from .network import Network, Stream, generator
+from .network import Network, Stream, generator, require_memory
 from .schedules import Rate
 
 # A loss that has grown this many times over is lost, though float64 may take hundreds of epochs to overflow.
@@ -78,9 +78,9 @@ class Descent:
             self._reset(formula)
 
     def _reset(self, formula: str) -> None:
-        layout = self.network.layout
-        self.formula, self.steps = formula, 0
-        self.moments = aligned_zeros((moment_count(RULES[formula]), layout.size), layout.dtype)
+        layout, moments = self.network.layout, moment_count(RULES[formula])
+        require_memory(layout, 2 * moments + 2, "training")  # with a gradient, and the copies that undo an epoch
+        self.formula, self.steps, self.moments = formula, 0, aligned_zeros((moments, layout.size), layout.dtype)
 
 
 class Course:
@@ -105,31 +105,33 @@ class Course:
         self._first_loss = math.inf
 
     def advance(
-        self, settings: Settings, moment: str, report: Callable[[float], None] = lambda fraction: None
+        self, settings: Settings, epoch: int | None, report: Callable[[float], None] = lambda fraction: None
     ) -> Work[tuple[float, float | None]]:
-        """One pass over the data: its loss, and then that of the held-out rows. `moment` names it in an error."""
-        descent, earlier, val_loss = self.descent, dict(vars(self.descent)), None
-        plan = self.plan(settings)
-        if isinstance(settings.shuffle, str) and isinstance(plan.order, int):
-            blocks = BlockOrder(self._data.features, self._data.subset, plan.order)
-            plan, report = plan._replace(order=blocks.order), functools.partial(_read_and_report, blocks, report)
-            blocks.read_ahead(0)
-        self.backend.save(plan.moments)
+        """One pass over the data, as this call's `epoch` or as a step: its loss, and that of the held-out rows."""
+        descent, earlier, saved, val_loss = self.descent, dict(vars(self.descent)), False, None
         try:
+            plan = self.plan(settings)
+            if isinstance(settings.shuffle, str) and isinstance(plan.order, int):
+                blocks = BlockOrder(self._data.features, self._data.subset, plan.order)
+                plan, report = plan._replace(order=blocks.order), functools.partial(_read_and_report, blocks, report)
+                blocks.read_ahead(0)
+            self.backend.save(plan.moments)
+            saved = True
             loss, finite = yield Training(self.training, plan, report)
             if not abs(loss) < HOPELESS_GROWTH * self._first_loss:
-                raise _diverged(moment, f"the loss reached {loss:.3g}")
+                raise _diverged(epoch, f"the loss reached {loss:.3g}")
             if not finite:
-                raise _diverged(moment, "an update overflowed")
+                raise _diverged(epoch, "an update overflowed")
             if self._validation:
                 val_loss = yield from self.loss(self._validation, settings)
                 if not math.isfinite(val_loss):
-                    raise _diverged(moment, f"the validation loss reached {val_loss}, unless a validation row is huge")
+                    raise _diverged(epoch, f"the validation loss reached {val_loss}, unless a validation row is huge")
+            descent.steps, descent.epochs = descent.steps + plan.batches, descent.epochs + (epoch is not None)
         except BaseException:
-            self.backend.undo()
+            if saved:
+                self.backend.undo()
             vars(descent).update(earlier)  # a change of rule is undone too
             raise
-        descent.steps += plan.batches
         if self._first_loss == math.inf:
             self._first_loss = max(1, abs(loss))
         return loss, val_loss
@@ -171,6 +173,7 @@ def _read_and_report(blocks: BlockOrder, report: Callable[[float], None], fracti
     report(fraction)
 
 
-def _diverged(moment: str, symptom: str) -> DivergenceError:
+def _diverged(epoch: int | None, symptom: str) -> DivergenceError:
+    moment = "this step" if epoch is None else f"epoch {epoch}"
     undone = "That was undone, in the weights and in the optimizer"
     return DivergenceError(f"training diverged in {moment}: {symptom}. {undone}. {ADVICE}")

@@ -1,5 +1,6 @@
 """The loop over epochs, with its history, early stopping and callbacks."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,10 +39,7 @@ def run_epochs(
     try:
         for number in range(1, epochs + 1):
             settings = next_settings()
-            loss, val_loss = yield from course.advance(
-                settings, f"epoch {number}", lambda part: show(len(losses) + part)
-            )
-            course.descent.epochs += 1
+            loss, val_loss = yield from course.advance(settings, number, lambda part: show(len(losses) + part))
             losses.append(loss)
             if val_loss is not None:
                 history["val_loss"].append(val_loss)
@@ -59,6 +57,8 @@ def run_epochs(
             for callback in callbacks:
                 course.backend.release()
                 callback(epoch)
+            if course.group.size > 1:
+                course.group.agree("weights after their callbacks", f"checksum {zlib.crc32(parameters.data):08x}")
             if any(course.group.gather("the end of an epoch", epoch.stopped)):
                 break
     finally:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from .arguments import needing_extra
+
 
 @dataclass
 class Epoch:
@@ -26,7 +28,8 @@ class History(dict[str, list[float]]):
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the curves on a Matplotlib axes, and returns it. Needs the `plot` extra."""
-        from matplotlib import pyplot, ticker
+        with needing_extra("plot", "plot"):
+            from matplotlib import pyplot, ticker
 
         ax = ax or pyplot.subplots()[1]
         for key, label in (("loss", "training"), ("val_loss", "validation")):

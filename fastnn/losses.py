@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from fastnn_kernels.formulas import without_settings
+from fastnn_kernels.formulas.losses import ELEMENTWISE_LOSSES
 from fastnn_kernels.plan.stages import Objective
 
 from .arguments import choice, number, settle
@@ -13,11 +15,8 @@ class Traits(NamedTuple):
     needs: str | None = None  # the last activation, through which the loss is computed from logits
 
 
-TRAITS = {
-    "mse": Traits(),
+TRAITS = dict.fromkeys(without_settings(ELEMENTWISE_LOSSES), Traits()) | {
     "half_squared_error": Traits(averages_outputs=False),
-    "mae": Traits(),
-    "huber": Traits(),
     "poisson": Traits(needs="exp"),
     "binary_cross_entropy": Traits(needs="sigmoid"),
     "cross_entropy": Traits(averages_outputs=False, needs="softmax"),

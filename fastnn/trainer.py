@@ -160,7 +160,7 @@ class Trainer:
                     return loss
             course = Course(self._begin(network, X), self.device, data, group=group)
             try:
-                return serve(course.advance(settings, "this step"), self.threads)[0]
+                return serve(course.advance(settings, None), self.threads)[0]
             finally:
                 course.backend.release()
 

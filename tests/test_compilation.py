@@ -1,7 +1,10 @@
 """What compiles, when, and what the disk cache does when things go wrong."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 import fastnn_kernels
 from cases import python
@@ -29,31 +32,65 @@ def test_after_one_fit_and_prediction_nothing_else_compiles():
     assert python(source).split() == ["0", "False", "False"]
 
 
-def test_a_damaged_cache_is_a_miss_and_is_mended(tmp_path):
+@pytest.mark.parametrize(
+    "damaged", [lambda code: b"", lambda code: code[:-9], lambda code: code.replace(b"\x89", b"\x88")]
+)
+def test_a_damaged_cache_is_a_miss_and_is_mended(damaged, tmp_path):
     first = python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path))
-    assert "compiled" in first
-    for pattern in ("*.nbi", "*.nbc"):
-        for path in tmp_path.rglob(pattern):
-            path.write_bytes(b"")
-        assert python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path)) == first
-    assert python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path)) == first.replace("compiled", "cached")
+    (path,) = tmp_path.rglob("*.code")
+    path.write_bytes(damaged(path.read_bytes()))
+    assert python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path)) == first
+    assert python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path)) == first.replace("compiled", "cached") != first
 
 
-def test_a_changed_formula_in_another_file_is_a_miss(tmp_path):
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the kernels, and an environment that uses it from a home where nothing can be made."""
     package = tmp_path / "fastnn_kernels"
     shutil.copytree(Path(fastnn_kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    before = python(SHUFFLE, PYTHONPATH=str(tmp_path))
+    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(package / "py.typed"))
+    return package, nowhere | {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": ""}
+
+
+def test_an_upgrade_misses_the_old_cache_and_clears_it(installed):
+    package, environment = installed
+    before = python(SHUFFLE, **environment)
     hashing = package / "formulas" / "hashing.py"
     hashing.write_text(hashing.read_text().replace("SHUFFLE_ROUNDS = 3", "SHUFFLE_ROUNDS = 2 + 2"))
-    after = python(SHUFFLE, PYTHONPATH=str(tmp_path))
+    after = python(SHUFFLE, **environment)
     assert "compiled" in after
     assert after != before
+    assert len(list(package.rglob("*.code"))) == 1
 
 
-def test_with_nowhere_to_write_it_compiles(tmp_path):
-    (tmp_path / "file").touch()
-    nowhere = {
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
-    }
-    assert "compiled" in python(SHUFFLE, **nowhere)
+def test_an_installation_that_cannot_be_written_uses_the_home_or_nothing(installed, tmp_path):
+    package, environment = installed
+    (package / "cpu" / "__pycache__").touch()  # which stops even root
+    assert "compiled" in python(SHUFFLE, **environment)
+    environment |= dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path / "home"))
+    assert [python(SHUFFLE, **environment).split()[-1] for _ in range(2)] == ["compiled", "cached"]
+
+
+def test_eight_processes_compile_at_once(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(lambda _: python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path)), range(8)))
+    last = python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path))
+    assert {output.replace("compiled", "cached") for output in outputs} == {last}
+    assert len(list((tmp_path / "fastnn").iterdir())) == 1
+
+
+def test_precompile_says_so_once_and_leaves_nothing_to_compile(tmp_path):
+    terminal = "import sys; sys.stderr = sys.stdout; sys.stdout.isatty = lambda: True\n"
+    assert (
+        python(terminal + "import fastnn; fastnn.precompile('float32')", NUMBA_CACHE_DIR=str(tmp_path)).count(
+            "compiling"
+        )
+        == 1
+    )
+    source = """import fastnn, numpy as np
+X, y = np.random.default_rng(0).random((500, 4), np.float32), np.arange(500) % 3
+estimator = fastnn.MLPClassifier(batch_norm=True, tol=9).fit(X, y)
+for _ in range(3):
+    estimator.partial_fit(X[:2], y[:2]).predict(X[:1])
+fastnn.cross_validate(fastnn.Trainer(fastnn.Sequential([fastnn.Dense(1)]), "mae", "adam"), X, y, epochs=1)"""
+    assert "compiling" not in python(terminal + source, NUMBA_CACHE_DIR=str(tmp_path))

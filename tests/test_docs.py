@@ -38,3 +38,8 @@ def test_docstrings(module):
 def test_example(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_api_reference_is_current():
+    built = runpy.run_path(str(ROOT / "docs" / "build_api.py"))
+    assert built["PAGE"].read_text("utf-8") == built["page"](), "run python docs/build_api.py"

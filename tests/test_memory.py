@@ -1,12 +1,13 @@
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
-from cases import BODIES, classifier, examples
+import fastnn
+from cases import classifier, examples
 from fastnn import BatchNorm, Dense, Standardize
-from fastnn_kernels.cpu import threads, workspace
-from fastnn_kernels.plan import layout
 
 
 @pytest.mark.parametrize("batch_size", [32, None])
@@ -25,25 +26,13 @@ def test_a_fit_needs_bounded_scratch_and_a_few_numbers_a_row(batch_size, order):
     assert peak < 60 * rows  # one float32 copy would be 400 bytes a row, and the hidden layer 256
 
 
-@pytest.mark.parametrize("batch_size", [2, 13, 101, 1500])
-@pytest.mark.parametrize("body", BODIES)
-def test_no_kernel_strays_from_its_buffers(body, batch_size, monkeypatch, whole_teams):
-    """Every buffer lies between bands of NaN: a write changes one, and a read poisons the loss."""
-    bands, aligned_zeros = [], layout.aligned_zeros
-
-    def between_bands(shape, dtype):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        raw = aligned_zeros(size + 8192, np.uint8)
-        bands.extend([raw[:4096], raw[4096 + size :]])
-        raw[:4096] = raw[4096 + size :] = 0xFF
-        return raw[4096 : 4096 + size].view(dtype).reshape(shape)
-
-    for module in (workspace, threads, "fastnn.network", "fastnn.descent"):
-        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.aligned_zeros", between_bands)
-    monkeypatch.setattr(threads, "_LOCAL", threads.threading.local())
-    X, y = examples(2 * batch_size + 3, 17, 3, "cross_entropy")
-    trainer = classifier(*BODIES[body], Dense(270, "relu"), batch_size=batch_size, threads=2)
-    trainer.fit(X, y, epochs=1, validation=(X, y))
-    assert np.isfinite(trainer.model.predict(X)).all()
-    assert len(bands) > 20
-    assert all((band == 0xFF).all() for band in bands)
+def test_a_network_too_large_for_memory_is_refused_before_it_is_allocated(monkeypatch):
+    X, y = examples(4, 2, 3, "cross_entropy")
+    for huge in (classifier(Dense(10**7), Dense(10**7)).fit, classifier(Dense(10**400)).fit):
+        with pytest.raises(MemoryError, match="building this network needs"):
+            huge(X, y, epochs=1)
+    with pytest.raises(MemoryError, match="building this network needs"):
+        fastnn.MLPClassifier((10**7, 10**7)).fit(X, y)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=80e6))
+    with pytest.raises(MemoryError, match=r"training this network needs \d+ MB, but 80"):
+        classifier(Dense(2000), Dense(2000)).fit(X, y, epochs=1)

@@ -1,6 +1,7 @@
+import itertools
 import multiprocessing
-import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -70,12 +71,46 @@ def test_one_model_predicts_from_several_threads():
     np.testing.assert_array_equal(np.concatenate(parts), expected)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_trains_with_a_team(whole_teams):
+def test_a_child_process_trains_after_its_parent(method, whole_teams):
     history, _ = trained()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with multiprocessing.get_context(method).Pool(1) as pool:
         assert pool.apply_async(trained).get(60)[0] == history
+
+
+def test_more_threads_than_cores(whole_teams):
+    assert trained(threads=24)[0] == trained(threads=1)[0]
+    assert 24 in whole_teams
+
+
+def test_ctrl_c_on_any_line_leaves_whole_epochs(whole_teams):
+    X, y = examples(24, 3, 3, "cross_entropy")
+
+    def fresh():
+        return classifier(*BODIES["batch norm"], batch_size=6, threads=2)
+
+    def trace(frame, event, _):
+        if event == "line" and next(countdown) == 0:
+            raise KeyboardInterrupt
+        return trace if "fastnn" in frame.f_globals.get("__name__", "") else None
+
+    (whole := fresh()).fit(X, y, epochs=3)
+    for line in itertools.count():
+        (trainer := fresh()).model.predict(X)
+        countdown, interrupted = itertools.count(-line), False
+        sys.settrace(trace)
+        try:
+            trainer.fit(X, y, epochs=2)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            sys.settrace(None)
+        trainer.fit(X, y, epochs=3 - trainer.epochs_trained)
+        assert_same_weights(trainer.model, whole.model)
+        if not interrupted:
+            break
+    assert line > 500
 
 
 def test_a_member_that_fails_does_not_hang_its_team(whole_teams, monkeypatch):

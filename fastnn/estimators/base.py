@@ -15,6 +15,7 @@ from ..backends.shortcuts import from_list
 from ..data.sparse import is_sparse, sparse_table
 from ..data.tables import all_finite, for_many_passes, real_array
 from ..data.targets import sample_weights
+from ..descent import DivergenceError
 from ..preparation import check_trainable
 from . import conversion
 from .incremental import Increments
@@ -131,14 +132,19 @@ class BaseMLP(Parameters):
         )
         problem = draft._prepare(X, y, sample_weight, validation, stream, first=first, incremental=incremental)
         vars(draft).pop("_increments", None)
-        self.__dict__ = vars(draft)
+        earlier, self.__dict__ = dict(vars(self)), vars(draft)
 
         if self.solver == "lbfgs":
             fit_lbfgs(self, self._perceptron, problem)
-        else:
+            return self
+        try:
             (fit := StochasticFit(self, self._perceptron, problem, stream)).run(incremental=incremental)
-            if incremental and Increments.suit(self):
-                self._increments = Increments(self, fit.settings, problem.data.form.labels)
+        except DivergenceError:
+            if incremental:  # its one epoch was undone, so its rows and their weight were never seen
+                self.__dict__ = earlier
+            raise
+        if incremental and Increments.suit(self):
+            self._increments = Increments(self, fit.settings, problem.data.form.labels)
         return self
 
     def _prepare(

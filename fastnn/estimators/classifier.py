@@ -165,12 +165,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         right = self._chosen(outputs).reshape(targets.shape) == targets
         return float(np.average(right if right.ndim == 1 else right.all(1), weights=weights))
 
-    def _specimen_targets(self) -> np.ndarray:
-        return (
-            np.eye(self.n_outputs_, dtype=int)
-            if self.out_activation_ == "logistic" and self.n_outputs_ > 1
-            else self.classes_
-        )
+    def _specimen_targets(self) -> Any:
+        if self.out_activation_ == "softmax" or self.n_outputs_ == 1:
+            return self.classes_
+        labels = np.eye(self.n_outputs_, dtype=int)
+        return scipy.sparse.csr_matrix(labels) if self._sparse_labels else labels
 
 
 def _same_classes(given: Any, known: np.ndarray | None) -> bool:

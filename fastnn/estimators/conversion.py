@@ -54,13 +54,16 @@ def to_sklearn(estimator: Any, perceptron: Perceptron) -> Any:
 
     # Only a fit sets up its private state, so give it the shortest one with the right shapes.
     y = estimator._specimen_targets()
-    brief = {"solver": "sgd" if estimator.solver == "lbfgs" else estimator.solver, "max_iter": 1, "random_state": 0}
+    brief = {"max_iter": 1, "random_state": 0}
     original.set_params(**parameters | brief | {"early_stopping": False, "verbose": False, "batch_size": "auto"})
     with warnings.catch_warnings(action="ignore"):
-        original.fit(scipy.sparse.csr_array((len(y), sizes[0]), dtype=dtype), y)
+        original.fit(scipy.sparse.csr_array((y.shape[0], sizes[0]), dtype=dtype), y)
     original.set_params(**parameters)
     original.coefs_, original.intercepts_ = perceptron.folded()
     _copy_records(estimator, original)
+    if getattr(original, "best_validation_score_", None) is not None:
+        # The best weights that it privately keeps are the brief fit's, so no score may send it back to them.
+        original.best_validation_score_ = -np.inf
     return original
 
 

@@ -1,6 +1,6 @@
 """Ensemble."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +28,7 @@ class Ensemble:
             raise ValueError("give members or folds, not both: each fold has one member")
         if getattr(trainer, "comm", None) is not None:
             raise ValueError("an Ensemble trains in one process; give it a trainer without comm")
-        self._template, self._folds = restarted(trainer), folds
+        self._template, self._folds = restarted(trainer), list(folds) if isinstance(folds, Iterator) else folds
         self._members = DEFAULT_MEMBERS if members is None else count("members", members)
         self.models: list[Sequential] = []
 
@@ -67,11 +67,17 @@ class Ensemble:
             raise ValueError("the ensemble is not fitted yet")
         first = self.models[0].predict(X, device=device, threads=threads)
         # Measured from the first member, so that the spread loses no digits to the mean.
-        total, squares = np.zeros_like(first), np.zeros_like(first)
-        for model in self.models[1:]:
-            gap = model.predict(X, device=device, threads=threads) - first
-            total += gap
-            squares += gap * gap
-        shift = total / len(self.models)
-        mean = first + shift
-        return (mean, np.sqrt(np.maximum(squares / len(self.models) - shift * shift, 0))) if return_std else mean
+        origin = np.nan_to_num(first, posinf=0, neginf=0).astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            total = first - origin
+            squares = total * total
+            for model in self.models[1:]:
+                gap = model.predict(X, device=device, threads=threads) - origin
+                total += gap
+                squares += gap * gap
+            shift = total / len(self.models)
+            spread = np.where(np.isinf(squares), np.inf, np.sqrt(np.maximum(squares / len(self.models) - shift**2, 0)))
+        if np.isnan(shift).any():
+            raise ValueError(f"X[{np.isnan(shift).any(1).argmax()}] overflows, in both directions, among the members")
+        mean = (origin + shift).astype(first.dtype)
+        return (mean, spread.astype(first.dtype)) if return_std else mean

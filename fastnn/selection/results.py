@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arguments import needing_extra
 from ..history import History
 from ..model import Sequential
 from ..trainer import Trainer
@@ -27,7 +28,8 @@ def _text(value: Any) -> str:
 
 
 def _axes(ax: Any, **figure: Any) -> Any:
-    from matplotlib import pyplot
+    with needing_extra("plot", "plot"):
+        from matplotlib import pyplot
 
     return ax or pyplot.subplots(layout="constrained", **figure)[1]
 

@@ -32,7 +32,9 @@ class _Regressor(RegressorMixin, _Predictor):
 class _Classifier(ClassifierMixin, _Predictor):
     @property
     def classes_(self) -> np.ndarray:
-        return np.arange(max(2, self.outputs.shape[1]))
+        # Two labels must not pass for two classes, and a scorer tells them apart by this.
+        two_labels = self.outputs.shape[1] == 2 and _is_multilabel(self.outputs, self.model)
+        return np.eye(2, dtype=int) if two_labels else np.arange(max(2, self.outputs.shape[1]))
 
     def predict(self, X: Any) -> np.ndarray:
         return _classes(self._outputs(X), self.model)
@@ -56,6 +58,8 @@ class Scorer:
         self, model: Sequential, loss: Any, rows: np.ndarray, outputs: np.ndarray, targets: np.ndarray
     ) -> float:
         is_classifier = classifies(str(loss), model._last_activation())
+        if self._scorer and targets.ndim == 2 and ((targets != 0) & (targets != 1)).any():
+            is_classifier = False  # a scorer gets probabilities as they are, never rounded to classes
         y = _classes(targets, model) if is_classifier else targets
         if self._scorer:
             X = _safe_indexing(self._X, rows)
@@ -66,10 +70,13 @@ class Scorer:
             return r2(np.mean(np.subtract(outputs, y, dtype=np.float64) ** 2, axis=0), summarize(y).variance)
 
 
+def _is_multilabel(table: np.ndarray, model: Sequential) -> bool:
+    return table.ndim == 2 and table.shape[1] > 1 and model._last_activation() != "softmax"
+
+
 def _classes(table: np.ndarray, model: Sequential) -> np.ndarray:
     """A class for each row; or, where a row can have several, its row of 0 and 1."""
-    several = table.ndim == 2 and table.shape[1] > 1 and model._last_activation() != "softmax"
-    return (table >= 0.5).astype(np.int32) if several else class_labels(table)
+    return (table >= 0.5).astype(np.int32) if _is_multilabel(table, model) else class_labels(table)
 
 
 def _flat(table: np.ndarray) -> np.ndarray:

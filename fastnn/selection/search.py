@@ -92,6 +92,8 @@ def grid_search(
 
 
 def _refitted(study: Study, metric: str, candidates: list[Candidate], templates: list[Trainer]) -> Search:
+    if not any(candidate.divergence or not math.isnan(candidate.mean) for candidate in candidates):
+        raise ValueError(f"no candidate can be chosen, because each has a fold whose {metric} is NaN")
     ranked = sorted(zip(candidates, templates, strict=True), key=lambda pair: _badness(pair[0]))
 
     # A candidate can survive every fold and still diverge on all the rows. Then the next one is best.

@@ -82,7 +82,11 @@ def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
 
 def restarted_alike(trainers: Iterable[Trainer], group: Group) -> list[Trainer]:
     """With rank 0's seeds."""
-    templates = list(map(restarted, trainers))
+    templates = []
+    for trainer in trainers:
+        templates.append(restarted(trainer))
+        if trainer.comm is not None and group.comm is None:
+            raise ValueError("a candidate has a comm: give it to the search instead, with all the rows on every rank")
     if group.size == 1:
         return templates
     group.agree("candidates", [template.model.layers for template in templates])
@@ -123,6 +127,9 @@ class Study:
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Each job, longest first, goes to the rank that has least to do."""
+        for template, (scored, _), *_ in jobs:
+            if scored is not None and len(scored) == 1 and self.scorer.name(template.model, template.loss) == "r2":
+                raise ValueError('R² means nothing on a fold of one row; give scoring="neg_mean_squared_error"')
         group, cost = self._group, functools.cache(self._cost)
         loads, mine = [0.0] * group.size, []
         for index in sorted(range(len(jobs)), key=lambda index: -cost(jobs[index].template)):

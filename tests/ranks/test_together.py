@@ -187,3 +187,13 @@ def test_searches_spread_their_jobs():
     assert all(other == result.histories for other in COMM.allgather(result.histories))
     with pytest.raises(ValueError, match="same X and y"):
         fastnn.cross_validate(classifier(comm=COMM), X + COMM.rank, Y, epochs=1)
+
+
+def test_ranks_cannot_part_in_silence():
+    def zero_on_one_rank(epoch):
+        epoch.trainer.model.set_weights([array * IS_LAST for array in epoch.trainer.model.get_weights()])
+
+    with pytest.raises(ValueError, match="same weights"):
+        classifier(comm=COMM).fit(X, Y, epochs=1, callbacks=[zero_on_one_rank])
+    with pytest.raises(ValueError, match="give it to the search"):
+        fastnn.grid_search(lambda seed: classifier(seed=seed, comm=COMM), {"seed": [0]}, X, Y, epochs=1)

@@ -1,18 +1,16 @@
-"""The three ways a function is compiled, and the disk cache. The CPU's use of Numba's private API is here."""
+"""The three ways a function is compiled. The CPU's use of Numba's private API is here and in `cache.py`."""
 
-import contextlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from numba import njit, types
-from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
-from ..digest import source_digest
+from .cache import Cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,35 +46,6 @@ class _FragmentCompiler(Compiler):
         super().__init__(typing_context, target_context, _Fragment(target_context.codegen(), "fragment"), *rest)
 
 
-class _Cache(FunctionCache):
-    """Numba's cache, made safe.
-
-    Its key misses changes to callees in other files, a damaged file raises, and two processes
-    that save at once can store one's code under the other's key.
-    """
-
-    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
-        return repr(signature), codegen.magic_tuple(), source_digest()
-
-    def _load_overload(self, signature: Any, target_context: Any) -> Any:
-        key = self._index_key(signature, target_context.codegen())
-        with contextlib.suppress(Exception):
-            stored_key, payload = self._cache_file.load(key)
-            if stored_key == key:
-                return self._impl.rebuild(target_context, payload)
-        return None
-
-    def _save_overload(self, signature: Any, compiled: Any) -> None:
-        key = self._index_key(signature, compiled.codegen)
-        with contextlib.suppress(OSError):
-            self._impl.locator.ensure_cache_path()
-            try:
-                self._cache_file.load(key)
-            except Exception:
-                self._cache_file.flush()  # a damaged index would refuse the new entry
-            self._cache_file.save(key, (key, self._impl.reduce(compiled)))
-
-
 def inner(function: Function) -> Function:
     """For a function that only compiled code calls."""
     options = {"no_cpython_wrapper": True, "forceinline": True, "pipeline_class": _FragmentCompiler}
@@ -96,6 +65,5 @@ def exported(function: Callable[..., None], *arguments: types.Type) -> CFunc:
 
 
 def _cached(compiler: Any, function: Callable[..., Any]) -> Any:
-    with contextlib.suppress(RuntimeError):  # nowhere is writable, so each process compiles
-        compiler._cache = _Cache(function)
+    compiler._cache = Cache(function)
     return compiler

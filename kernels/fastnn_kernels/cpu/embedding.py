@@ -64,7 +64,9 @@ class Predictor:
 
     def predict(self, x: np.ndarray, out: np.ndarray) -> None:
         """Writes the outputs for the row `x` to `out`. Both are one-dimensional, and `out` holds floats."""
-        _predict_from_python(self, x, out)
+        if np.ma.is_masked(x) or np.asarray(x).dtype.kind not in "biuf" or np.ndim(x) != 1:
+            raise ValueError("x must be one row of real numbers, none of them masked")
+        _predict_from_python(self, np.array(x, np.float64), out)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, self._recipe

@@ -87,31 +87,32 @@ def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -
     However this returns, no member is still running: they write to memory that the caller owns.
     """
     errors: list[BaseException] = []
-    others: list[threading.Lock] = []
+    running = {index: threading.Lock() for index in range(1, size)}
+    at_work: set[int] = set()
+    abandoned = False
 
     def member(index: int) -> None:
+        at_work.add(index)  # before it looks, so that it is either waited for or does nothing
         try:
-            work(index)
+            if not abandoned:
+                work(index)
         except BaseException as error:
             errors.append(error)
             stop()
-
-    def wait() -> None:
-        for running in others:
-            with running:
-                pass
+        at_work.remove(index)
 
     try:
-        for index in range(1, size):
-            running = threading.Lock()
-            running.acquire()
-            (take(_idle_workers(os.getpid())) or _Worker()).calls.put((functools.partial(member, index), running))
-            others.append(running)
+        for index, lock in running.items():
+            lock.acquire()
+            (take(_idle_workers(os.getpid())) or _Worker()).calls.put((functools.partial(member, index), lock))
         work(0)
-        wait()
+        for lock in running.values():
+            lock.acquire()
     except BaseException:
+        abandoned = True
         stop()
-        wait()
+        for index in at_work.copy():
+            running[index].acquire()
         raise
     if errors:
         raise errors[0]

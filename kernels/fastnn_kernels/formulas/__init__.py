@@ -40,3 +40,8 @@ def configured(formula: Formula, settings: Sequence[Real]) -> Formula:
 def by_name(*formulas: Formula) -> dict[str, Formula]:
     """A table of formulas. A formula's position in it is its code in a plan."""
     return {formula.__name__: formula for formula in formulas}
+
+
+def without_settings(table: dict[str, Formula]) -> list[str]:
+    """The formulas that a name alone can choose."""
+    return [name for name, formula in table.items() if not setting_names(formula)]

@@ -54,7 +54,7 @@ def suits_dots(depth: int, columns: int, dtype: np.dtype) -> bool:
     """Whether a product's columns leave so many lanes empty that its vectors are better laid along its depth."""
     lanes = LINE_BYTES // dtype.itemsize
     deep, wide = (-(-count // lanes) * lanes for count in (depth, columns))
-    return columns * deep <= 0.8 * depth * wide and columns * (deep + SUM_DEPTH) <= depth * wide
+    return 5 * columns * deep <= 4 * depth * wide and columns * (deep + SUM_DEPTH) <= depth * wide
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
