@@ -3,24 +3,28 @@
 Results are float32 if every array is, and float64 otherwise. Arrays may have any strides.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .cpu.routines import Routine, address
-from .cpu.workspace import Workspace
+from .cpu import threads
+from .cpu.interpreter import loop
+from .cpu.job import TALLY_STRIDE, Job
+from .cpu.routines import address
 from .formulas import Formula, operand_names, setting_names
 from .formulas.activations import ACTIVATIONS
 from .formulas.losses import ELEMENTWISE_LOSSES
-from .plan.batching import Batching
 from .plan.layout import LINE_BYTES, aligned_zeros, row_stride
-from .plan.ops import NONE, Finish, Kind, Op, Operand, padded
-from .plan.programs import assemble
+from .plan.ops import NONE, Finish, Kind, Op, Operand, padded, record_dtype
+
+_BOUNDS = np.array([0, 1], np.int64)
+_CALL_FIELDS = ["rows", "shard_rows", "piece_rows", "ops", "tallies", "rates"]
 
 
 class _Call:
-    """The padded matrices of one short program. Both of its bases are 0, so operands are addresses."""
+    """The padded matrices of one operation. Both of its bases are 0, so operands are addresses."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype, self.buffers = dtype, dict[int, np.ndarray]()
@@ -43,10 +47,21 @@ class _Call:
         view[...] = matrix
         return operand
 
-    def run(self, rows: int, *ops: Op, **fields: Any) -> float:
-        routine = Routine(self.dtype, lambda _: assemble([list(ops)], [], Batching(1, 1, rows)))
-        workspace = Workspace(routine, np.empty(0))
-        return workspace.run_alone(workspace.job(rows, 1, rows, 1, parameters=0, scratch=0, **fields), 0, 1) / rows
+    def run(self, rows: int, op: Op, rates: int = 0) -> float:
+        """Returns the mean of the rows' losses."""
+        job, ops = _blank_job(self.dtype).copy(), np.array([op], record_dtype(Op, self.dtype))
+        tallies = np.zeros((rows if op.kind in (Kind.LOSS, Kind.CROSS_ENTROPY) else 1, TALLY_STRIDE))
+        job[_CALL_FIELDS] = (rows, rows, rows, address(ops), address(tallies), rates)
+        loop(self.dtype).call(address(job), threads.spare(), 0, 1, 0, 1)
+        return sum(tallies[:, 0].tolist()) / rows
+
+
+@functools.cache
+def _blank_job(dtype: np.dtype) -> np.ndarray:
+    """One tick of one operation. Making the record would take longer than a small call's arithmetic."""
+    sizes = dict.fromkeys(("batches", "batch_rows", "chunks", "shards", "op_count", "sweeps"), 1)
+    unset = dict.fromkeys((*_CALL_FIELDS, "loop", "parameters", "scratch"), 0)
+    return np.array([Job(**sizes | unset | {"bounds": address(_BOUNDS)})], record_dtype(Job, dtype))  # type: ignore[arg-type]
 
 
 def matmul(x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, relu: bool = False) -> np.ndarray:

@@ -22,7 +22,7 @@ class Pacer:
         self._tick_seconds: dict[int, float] = {}  # by team size, as last measured
         self._credit = 0.0  # seconds that trials may lose
         # What teams have lately gained over one thread, all told. On a busy machine a trial can win where
-        # slices lose, to a slow wake or a stolen core. So there is no team while this is below zero.
+        # slices lose, to a slow wake or a stolen core. So a team stakes no more than this, and waits out a debt.
         self._savings = SLICE_SECONDS
         self._best = self._trials = 0  # the fastest size, and how many trials it has won
 
@@ -52,13 +52,14 @@ class Pacer:
             if min(loss, TRIAL_SECONDS / 8 * 2 ** min(self._trials, 20)) <= self._credit:
                 self._credit, self._trials = 0.0, self._trials + 1
                 return rival, trial
-        return best, _ticks(SLICE_SECONDS, known[best])
+        stake = SLICE_SECONDS if best == 1 else min(SLICE_SECONDS, TRIAL_SECONDS + self._savings)
+        return best, _ticks(stake, known[best])
 
     def settle(self, size: int, ticks: int, seconds: float) -> None:
         """Takes a whole slice's time, with the waking of its team and the wait for it."""
         alone = ticks * self._tick_seconds[1] if 1 in self._tick_seconds else seconds
         gain = alone - seconds if size > 1 else TRIAL_SHARE * seconds
-        self._savings = min(max(self._savings + gain, -SLICE_SECONDS), 2 * SLICE_SECONDS)
+        self._savings = min(max(self._savings + gain, -SLICE_SECONDS / 2), 5 * SLICE_SECONDS)
 
     def record(self, size: int, ticks: int, seconds: float) -> None:
         self._credit += TRIAL_SHARE * seconds
