@@ -25,4 +25,5 @@ def test_trainer(call, rows, race):
     ours, reference = (getattr(BASE.trainer(device=device), call) for device in ("cpu", "numpy"))
     batch = X[:rows], LABELS[:rows]
     assert ours(*batch) == pytest.approx(reference(*batch), rel=1e-3)
+    ours(*batch)  # a second step compiles the short path
     race(lambda: ours(*batch), [Local("reference", lambda: reference(*batch))])
