@@ -104,6 +104,13 @@ def test_narrow_layers_between_wide_ones(batch_size, dtype):
     assert_follows_reference(layers, "mse", *examples(2 * batch_size + 1, 3, 19), dtype, batch_size)
 
 
+@pytest.mark.parametrize("batch_size", [1, 4, 9, 12])
+def test_a_layer_of_several_units_stored_by_unit(batch_size):
+    layers = [Dense(48, "tanh"), Dense(5, "tanh", l2=0.01), Dense(33)]
+    assert fastnn.Sequential(layers)._built(2).layout.segments[2][0].transposed
+    assert_follows_reference(layers, "mse", *examples(batch_size + 2, 2, 33), "float32", batch_size)
+
+
 @pytest.mark.parametrize("body", ["batch norm", "dropout"])
 def test_a_batch_of_many_small_chunks(body, monkeypatch):
     monkeypatch.setattr(batching, "MAX_CHUNK_ROWS", 7)
