@@ -10,11 +10,13 @@ from launching import MPIEXEC, on_ranks
 
 pytestmark = pytest.mark.skipif(not MPIEXEC.exists(), reason="needs MPICH")
 HERE = Path(__file__).parent
+# A folder for each rank, since pytest's clearing of its shared one races with itself.
+PYTEST = "import os, sys, pytest; sys.exit(pytest.main([f'--basetemp={sys.argv[1]}/{os.getpid()}', *sys.argv[2:]]))"
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_on_ranks(ranks):
-    done = on_ranks(ranks, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", HERE / "ranks")
+def test_on_ranks(ranks, tmp_path):
+    done = on_ranks(ranks, "-c", PYTEST, tmp_path, "-qx", "--tb=short", "-p", "no:cacheprovider", HERE / "ranks")
     assert done.stdout.count(" passed") == ranks, done.stdout + done.stderr
     assert done.returncode == 0, done.stdout + done.stderr
 

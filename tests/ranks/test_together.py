@@ -78,10 +78,10 @@ def test_sparse_rows_and_threads(whole_teams):
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 @pytest.mark.parametrize("every", [None, 4])
-def test_unseeded_ranks_learn_one_model(every, shuffle, tmp_path, capfd):
+def test_ranks_with_different_seeds_learn_one_model(every, shuffle, tmp_path, capfd):
     layers = Standardize(), Dense(16, "relu", trainable=False), Dense(16, "relu")
     trainer = classifier(
-        *layers, seed=None, optimizer=fastnn.Adam(0.02), comm=COMM, average_every=every, shuffle=shuffle
+        *layers, seed=COMM.rank, optimizer=fastnn.Adam(0.02), comm=COMM, average_every=every, shuffle=shuffle
     )
     labels = X[:, :3].argmax(1)
     own = X[COMM.rank :: COMM.size], labels[COMM.rank :: COMM.size]
