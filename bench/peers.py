@@ -7,6 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from rivals import at_each_thread_count
+
 
 def scikit_learn(workload):
     from sklearn.neural_network import MLPClassifier
@@ -156,3 +158,7 @@ def jax_search(X, y, folds, hidden, rates, epochs, batch, *, over_rates=False):
 
 PEERS = {"scikit-learn": ("sklearn", scikit_learn), "PyTorch": ("torch", pytorch), "JAX": ("optax", jax)}
 INSTALLED = {name: make for name, (module, make) in PEERS.items() if find_spec(module)}
+
+
+def installed_peers(workload):
+    return [peer for name, make in INSTALLED.items() for peer in at_each_thread_count(name, make, workload)]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
-from peers import INSTALLED, pytorch
+from peers import INSTALLED, installed_peers, pytorch
 from rivals import Local, at_each_thread_count
 from workloads import WORKLOADS
 
@@ -22,7 +22,7 @@ def test_epoch(name, race):
     X, y = workload.data()
     ours = epochs_of(workload.trainer(), X, y)
     reference = Local("reference", epochs_of(workload.trainer(device="numpy"), X, y))
-    peers = [peer for label, make in INSTALLED.items() for peer in at_each_thread_count(label, make, workload)]
+    peers = installed_peers(workload)
 
     first_loss = ours()
     assert first_loss == pytest.approx(reference.answer(), rel=0.02)
@@ -37,7 +37,7 @@ def test_bfloat16(name, race):
     workload = WORKLOADS[name]
     ours, exact = (epochs_of(workload.trainer(precision=kind), *workload.data()) for kind in ("bfloat16", None))
     assert ours() == pytest.approx(exact(), rel=0.02)
-    peers = [peer for label, make in INSTALLED.items() for peer in at_each_thread_count(label, make, workload)]
+    peers = installed_peers(workload)
     if "PyTorch" in INSTALLED:
         peers += at_each_thread_count("PyTorch bfloat16", pytorch, workload, "cpu", True)
     for peer in peers:

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from peers import INSTALLED
-from rivals import at_each_thread_count
+from peers import installed_peers
 from workloads import drawn
 
 SEED, COUNT = map(int, os.environ.get("FASTNN_SWEEP", "0,16").split(","))
@@ -19,7 +18,7 @@ def test_shape(shape, race):
     losses = [shape.trainer(device=device).fit(*few, epochs=2)["loss"] for device in ("cpu", "numpy")]
     assert losses[0] == pytest.approx(losses[1], rel=0.02, abs=1e-3)
     trainer = shape.trainer()
-    peers = [peer for label, make in INSTALLED.items() for peer in at_each_thread_count(label, make, shape)]
+    peers = installed_peers(shape)
     for peer in peers:
         peer.answer()  # which compiles
     race(lambda: trainer.fit(X, y, epochs=1), peers, flops=shape.flops, group="sweep", turns=2)

@@ -91,16 +91,16 @@ class Course:
     ) -> None:
         self.descent, self.validates, self.group = descent, held_out is not None, group
         self.backend, self._data = descent.network.backend(device), data
-        self._rows = sum(group.gather("the numbers of rows", data.rows))
         self.training: Session
         self._validation: Session | None
         if group.size > 1:
             from .backends import ranks  # which imports MPI
 
-            self.training = ranks.Session(self.backend, data, group)
+            self.training = session = ranks.Session(self.backend, data, group)
+            self._rows = session.all_rows
             self._validation = held_out and ranks.Session(self.backend, held_out, group)
         else:
-            self.training = self.backend.open(data)
+            self.training, self._rows = self.backend.open(data), data.rows
             self._validation = held_out and self.backend.open(held_out, self.training)
         self._first_loss = math.inf
 

@@ -44,14 +44,15 @@ class Session(cpu.Session):
     def __init__(self, engine: Any, data: Dataset, group: Group) -> None:
         super().__init__(engine, data)
         self._group, self._counts = group, group.gather("the numbers of rows", data.rows)
+        self.all_rows = sum(self._counts)
         self._exchanges_done = self._exchanges_due = 0
 
     def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
         outputs, loss = super().infer(depth, objective, threads)
-        return outputs, sum(self._group.gather("a loss", loss * self._data.rows)) / sum(self._counts)
+        return outputs, sum(self._group.gather("a loss", loss * self._data.rows)) / self.all_rows
 
     def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
-        group, rows, every = self._group, sum(self._counts), plan.average_every
+        group, rows, every = self._group, self.all_rows, plan.average_every
         bounds = np.append(np.arange(plan.batches) * plan.batch_rows, rows)
         earlier = np.zeros(plan.batches, np.int64)
         for _, starts in zip(range(group.rank + 1), shares(bounds, self._counts), strict=False):
@@ -142,7 +143,7 @@ class Session(cpu.Session):
         moments = plan.moments if last else plan.moments[:0]
         with np.errstate(all="ignore"):
             own = np.concatenate([parameters - self._agreed, moments.ravel(), np.zeros(1, parameters.dtype)])
-            own *= self._data.rows / sum(self._counts)
+            own *= self._data.rows / self.all_rows
             changes, means = np.split(self._add_up(own, failed), [len(parameters)])
             self._agreed += changes
         parameters[...], moments[...] = self._agreed, means.reshape(moments.shape)

@@ -58,7 +58,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         outputs = self._few_outputs(X)
         if outputs is None:  # in blocks, since the probabilities can be many times larger than the answer
             X = self._checked(X)
-            X, step = X.tocsr() if scipy.sparse.issparse(X) else X, max(1, BLOCK_OUTPUTS // len(self.intercepts_[-1]))
+            X = X.tocsr() if scipy.sparse.issparse(X) else X
+            step = max(1, BLOCK_OUTPUTS // len(self.intercepts_[-1]))
             blocks = (self._computed(X[start : start + step]) for start in range(0, X.shape[0], step))
             chosen = np.concatenate([self._chosen(block) for block in blocks])
         else:

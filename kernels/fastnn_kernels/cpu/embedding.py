@@ -64,9 +64,10 @@ class Predictor:
 
     def predict(self, x: np.ndarray, out: np.ndarray) -> None:
         """Writes the outputs for the row `x` to `out`. Both are one-dimensional, and `out` holds floats."""
-        if np.ma.is_masked(x) or np.asarray(x).dtype.kind not in "biuf" or np.ndim(x) != 1:
+        row = np.asarray(x)
+        if np.ma.is_masked(x) or row.dtype.kind not in "biuf" or row.ndim != 1:
             raise ValueError("x must be one row of real numbers, none of them masked")
-        _predict_from_python(self, np.array(x, np.float64), out)
+        _predict_from_python(self, row.astype(np.float64), out)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, self._recipe

@@ -65,7 +65,6 @@ def cross_entropy(job: Job, op: Op, chunk: Chunk, logits: Matrix, targets: Matri
         for labelled in either(~targets.exists):
             for member in span(group.rows):
                 row, top, log_total = group.first + member, group.tops[member], log_totals[member]
-                table_row = row_at(job, chunk.position + row)
                 weight, inverse = _weight(job, op, chunk.position + row), 1 / group.totals[member]
 
                 def score(column: Any, target: Any) -> tuple[Any, Any]:
@@ -74,7 +73,7 @@ def cross_entropy(job: Job, op: Op, chunk: Chunk, logits: Matrix, targets: Matri
                     return loss, slope * (weight * per_row)
 
                 if labelled:  # the target is 0 in every column but one
-                    label = Pointer.at(job.labels, np.int32)[table_row].astype(np.int64)
+                    label = Pointer.at(job.labels, np.int32)[row_at(job, chunk.position + row)].astype(np.int64)
                     loss, slope_at_label = score(label, constant(1, logits.dtype))
                     for column in logits.vectors(columns):
                         deltas.store(row, column, score(column, logits.splat(0))[1])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..plan.ops import Kind, Op
+from ..plan.pairing import LINE
 from ..staging import Value, either, kernel, span
 from .compilation import inner
 from .job import Chunk, Team
@@ -26,7 +27,7 @@ def _pair(rows: Value, columns: Value, first: Matrix, second: Matrix, target: Ma
 
 @inner
 def pair_columns(rows: int, columns: int, half: int, source: Matrix, target: Matrix, none: Matrix) -> None:
-    both = (columns - half + 15) & -16  # up to the end of the line, whose padding is zero
+    both = (columns - half + LINE - 1) & -LINE  # up to the end of the line, whose padding is zero
     _pair(rows, both, source, corner(source, 0, half), target)
     _pair(rows, half - both, corner(source, 0, both), none, corner(target, 0, both))
 

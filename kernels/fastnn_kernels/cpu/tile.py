@@ -78,9 +78,20 @@ def _tile(
         end.result.store(row, column, total.value)
 
 
+def _strip(
+    rows: list[Any], columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue, add: Add
+) -> None:
+    """Some rows of the result, by the widest tiles that fit."""
+    lanes, column = end.result.lanes, Variable(0)
+    for width in TUNING.tiles[len(rows)]:
+        for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
+            _tile(rows, [column.value + v * lanes for v in range(width)], depth, left, right, end, add)
+            column.value += width * lanes
+
+
 def _cover(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue, add: Add) -> None:
     """A strip of `left` stays in L1 while the panels pass."""
-    heights, lanes = sorted(TUNING.tiles), end.result.lanes
+    heights = sorted(TUNING.tiles)
     top = Variable(0)
     for _ in loop_while(lambda: top.value < rows):
         # The lowest tile that covers what remains; but 4 + 4 keeps more sums in flight than 6 + 2.
@@ -90,11 +101,7 @@ def _cover(rows: Value, columns: Value, depth: Value, left: Strided, right: Pane
         for height in cases(choice, heights):
             # A tile that overhangs computes its last row twice, which needs no code for the edge.
             strip = [np.minimum(top.value + r, rows - 1) if r == height - 1 else top.value + r for r in range(height)]
-            column = Variable(0)
-            for width in TUNING.tiles[height]:
-                for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
-                    _tile(strip, [column.value + v * lanes for v in range(width)], depth, left, right, end, add)
-                    column.value += width * lanes
+            _strip(strip, columns, depth, left, right, end, add)
             top.value += height
 
 
@@ -123,9 +130,5 @@ def multiply_block(
 @kernel()
 def multiply_row(columns: Value, depth: Value, left: Matrix, right: Matrix, end: Epilogue) -> None:
     """The same bits for one row, inlined and with no blocks, since a small layer's time would go on those."""
-    lanes, column = left.lanes, Variable(0)
-    row, panels = Strided(left.data, 0, 1), Panels(right.data, right.stride, TUNING.panel_vectors * lanes)
-    for width in TUNING.tiles[1]:
-        for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
-            _tile([0], [column.value + v * lanes for v in range(width)], depth, row, panels, end, Value.plus_product)
-            column.value += width * lanes
+    panels = Panels(right.data, right.stride, TUNING.panel_vectors * left.lanes)
+    _strip([0], columns, depth, Strided(left.data, 0, 1), panels, end, Value.plus_product)

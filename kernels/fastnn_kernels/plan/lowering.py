@@ -28,6 +28,10 @@ class Scratch:
         self.size += size
         return self.size - size
 
+    def matrix(self, rows: int, columns: int) -> Operand:
+        stride = self.stride(columns)
+        return Operand(self.take(rows * stride), stride)
+
 
 @dataclass
 class Signal:
@@ -201,8 +205,7 @@ class Lowering:
         return self.links[-1]
 
     def _buffer(self, width: int, rows: int | None = None) -> Operand:
-        stride = self.scratch.stride(width)
-        return Operand(self.scratch.take((rows or self.chunk_rows) * stride), stride)
+        return self.scratch.matrix(rows or self.chunk_rows, width)
 
 
 def _is_lone_relu(stages: Sequence[Stage | None]) -> bool:

@@ -7,7 +7,7 @@ so k goes with k + half and no lane has to move. The result is an ordinary produ
 from collections.abc import Iterator
 
 from .lowering import Scratch
-from .ops import Kind, Op, Operand
+from .ops import Kind, Op
 
 # Below any of these, rounding the factors costs more than their product saves.
 LEAST_SIDE = 64
@@ -24,18 +24,16 @@ def paired(ops: list[Op], scratch: Scratch, chunk_rows: int) -> tuple[list[Op], 
     """What the team must round first, and then the operations with their large products paired."""
     shared: list[Op] = []
 
-    def new(rows: int, columns: int) -> Operand:
-        return Operand(scratch.take(rows * scratch.stride(columns)), scratch.stride(columns))
-
     def by_pairs(op: Op) -> Iterator[Op]:
         if op.kind == Kind.PRODUCT:
             half = -(-op.depth // (2 * LINE)) * LINE
-            left, right = new(chunk_rows, half), new(op.columns, half) if op.transposed else new(half, op.columns)
+            left = scratch.matrix(chunk_rows, half)
+            right = scratch.matrix(op.columns, half) if op.transposed else scratch.matrix(half, op.columns)
             shared.append(op._replace(kind=Kind.PAIR_WEIGHTS, target=right, position=half))
             yield Op(Kind.PAIR_SIGNALS, op.depth, source=op.source, target=left, position=half)
             op = op._replace(depth=half)
         else:
-            left, right = (new(-(-chunk_rows // 2), columns) for columns in (op.depth, op.columns))
+            left, right = (scratch.matrix(-(-chunk_rows // 2), columns) for columns in (op.depth, op.columns))
             shared.append(Op(Kind.PAIR_ROWS, op.depth, source=op.source, target=left))
             shared.append(Op(Kind.PAIR_ROWS, op.columns, source=op.deltas, target=right))
         yield op._replace(source=left, deltas=right, paired=True)

@@ -163,9 +163,8 @@ def _select(condition: Value, if_true: Any, if_false: Any) -> Value:
 
 def _intrinsic(name: str, operands: Sequence[Value]) -> Value:
     first = operands[0]
-    suffix = (
-        f"v{first.lanes}" if first.lanes > 1 else ""
-    ) + f"{'f' if first.dtype.kind == 'f' else 'i'}{8 * first.dtype.itemsize}"
+    element = f"{'f' if first.dtype.kind == 'f' else 'i'}{8 * first.dtype.itemsize}"
+    suffix = f"v{first.lanes}{element}" if first.lanes > 1 else element
     return Value(llvm_call(f"llvm.{name}.{suffix}", first.llvm.type, *(x.llvm for x in operands)), first.dtype)
 
 
