@@ -5,7 +5,7 @@ import pytest
 import threadpoolctl
 
 import fastnn_kernels as kernels
-from fastnn.backends.reference.functions import ACTIVATIONS, LOSSES
+from fastnn._backends.reference.functions import ACTIVATIONS, LOSSES
 from rivals import Local
 
 

@@ -7,7 +7,7 @@ from fastnn_kernels.formulas import without_settings
 from fastnn_kernels.formulas.activations import ACTIVATIONS
 from fastnn_kernels.plan.stages import Elementwise, Softmax, Stage
 
-from .arguments import choice, number, settle
+from ._arguments import choice, number, settle
 
 NAMES = (*without_settings(ACTIVATIONS), "leaky_relu", "softmax")
 

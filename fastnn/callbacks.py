@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .arguments import count, settle
-from .backends.group import Group
+from ._arguments import count, settle
+from ._backends.group import Group
 from .history import Epoch
 from .storage import PathLike
 

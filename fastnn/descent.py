@@ -13,11 +13,11 @@ from fastnn_kernels.plan.layout import aligned_zeros
 from fastnn_kernels.plan.stages import Objective, Rule
 
 from . import schedules, state
-from .arguments import choice, count
-from .backends.group import ALONE, Group
-from .backends.protocol import Dataset, Pass, Session
-from .backends.work import Inference, Training, Work
-from .data.blocks import BlockOrder
+from ._arguments import choice, count
+from ._backends.group import ALONE, Group
+from ._backends.protocol import Dataset, Pass, Session
+from ._backends.work import Inference, Training, Work
+from ._data.blocks import BlockOrder
 from .network import Network, Stream, generator, require_memory
 from .schedules import Rate
 
@@ -94,7 +94,7 @@ class Course:
         self.training: Session
         self._validation: Session | None
         if group.size > 1:
-            from .backends import ranks  # which imports MPI
+            from ._backends import ranks  # which imports MPI
 
             self.training = session = ranks.Session(self.backend, data, group)
             self._rows = session.all_rows

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .backends.work import Work
+from ._backends.work import Work
 from .descent import Course, Settings
 from .history import Epoch, History
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .arguments import needing_extra
+from ._arguments import needing_extra
 
 
 @dataclass

@@ -9,8 +9,8 @@ from fastnn_kernels.plan.layout import NormRow
 from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Stage
 
 from . import activations
+from ._arguments import choice, count, flag, number, settle
 from .activations import ActivationLike
-from .arguments import choice, count, flag, number, settle
 from .initializers import INITIALIZERS
 
 SMALLEST_EPSILON = 1e-30  # float32 must not flush it to zero

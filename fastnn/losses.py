@@ -7,7 +7,7 @@ from fastnn_kernels.formulas import without_settings
 from fastnn_kernels.formulas.losses import ELEMENTWISE_LOSSES
 from fastnn_kernels.plan.stages import Objective
 
-from .arguments import choice, number, settle
+from ._arguments import choice, number, settle
 
 
 class Traits(NamedTuple):

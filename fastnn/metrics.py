@@ -4,9 +4,9 @@ import numpy as np
 
 from fastnn_kernels.plan.stages import Objective
 
-from .backends.protocol import Dataset
-from .data.columns import summarize
-from .data.targets import class_labels
+from ._backends.protocol import Dataset
+from ._data.columns import summarize
+from ._data.targets import class_labels
 from .network import Network
 
 BLOCK_OUTPUTS = 1 << 21

@@ -11,10 +11,10 @@ from fastnn_kernels.plan.layout import NormRow
 from fastnn_kernels.plan.stages import Elementwise
 
 from . import state, storage
-from .arguments import count, needing_extra, optional_count
-from .backends.protocol import Dataset
-from .data.sparse import is_sparse, sparse_table
-from .data.tables import check_names, column_names, feature_table, first_where, real_array
+from ._arguments import count, needing_extra, optional_count
+from ._backends.protocol import Dataset
+from ._data.sparse import is_sparse, sparse_table
+from ._data.tables import check_names, column_names, feature_table, first_where, real_array
 from .layers import Activation, BatchNorm, Dense, Dropout, Layer
 from .network import Network
 from .scalers import Scaler, Statistics, TargetScale

@@ -10,9 +10,9 @@ import numpy as np
 from fastnn_kernels.plan.layout import Layout, NormRow, aligned_zeros
 from fastnn_kernels.plan.stages import Affine, Stage
 
-from .backends import backend_class
-from .backends.protocol import Backend, Dataset, Scaling
-from .backends.shortcuts import PredictionShortcut
+from ._backends import backend_class
+from ._backends.protocol import Backend, Dataset, Scaling
+from ._backends.shortcuts import PredictionShortcut
 from .layers import BatchNorm, Layer
 from .scalers import Scaler, Statistics, TargetScale
 

@@ -8,8 +8,8 @@ import numpy as np
 from fastnn_kernels.plan.stages import Form
 
 from . import schedules
-from .backends.shortcuts import PLAIN_TYPES, StepShortcut, from_list, most_rows
-from .data.targets import target_limits
+from ._backends.shortcuts import PLAIN_TYPES, StepShortcut, from_list, most_rows
+from ._data.targets import target_limits
 from .descent import Descent, Settings
 
 KEPT_BATCH_SIZES = 4

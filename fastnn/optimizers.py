@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fastnn_kernels.plan.stages import Rule
 
 from . import schedules
-from .arguments import choice, flag, number, settle
+from ._arguments import choice, flag, number, settle
 from .layers import SMALLEST_EPSILON
 from .schedules import Rate
 

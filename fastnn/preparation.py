@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from . import losses
-from .arguments import number
-from .backends.group import ALONE, Group
-from .backends.protocol import Dataset
-from .data.columns import ColumnSummary, summarize
-from .data.splits import hold_out
-from .data.tables import check_names, column_names, for_many_passes
-from .data.targets import class_labels, class_weights, sample_weights, target_table
+from ._arguments import number
+from ._backends.group import ALONE, Group
+from ._backends.protocol import Dataset
+from ._data.columns import ColumnSummary, summarize
+from ._data.splits import hold_out
+from ._data.tables import check_names, column_names, for_many_passes
+from ._data.targets import class_labels, class_weights, sample_weights, target_table
 from .losses import LossLike
 from .model import Sequential
 from .network import Network, Stream, generator

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arguments import settle
-from .data.columns import ColumnSummary
-from .data.tables import real_array
+from ._arguments import settle
+from ._data.columns import ColumnSummary
+from ._data.tables import real_array
 from .layers import Layer
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .arguments import count, number, settle
+from ._arguments import count, number, settle
 
 # A number, or a function from an array of step numbers to an array of rates.
 Rate: TypeAlias = float | Callable[[np.ndarray], np.ndarray]

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnn_kernels.plan.stages import Affine, Normalization
 
-from .data.tables import all_finite
+from ._data.tables import all_finite
 from .layers import Layer
 from .network import Network, laid_out
 from .scalers import Scaler, Statistics

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 
 from . import losses, metrics, optimizers, preparation, state, storage
-from .arguments import choice, count, flag, optional_count
-from .backends import backend_class
-from .backends.group import Group
-from .backends.work import serve
-from .data.tables import column_names
+from ._arguments import choice, count, flag, optional_count
+from ._backends import backend_class
+from ._backends.group import Group
+from ._backends.work import serve
+from ._data.tables import column_names
 from .descent import Course, Descent, Settings
 from .fitting import Callback, run_epochs
 from .history import History

@@ -88,7 +88,7 @@ def whole_teams(monkeypatch):
 @pytest.fixture
 def cuda_mode(request, monkeypatch):
     """Sends small networks down each of the paths that size would otherwise choose."""
-    from fastnn.backends.cuda import engine
+    from fastnn._backends.cuda import engine
     from fastnn_kernels.cuda import program, running, runtime, state
 
     mode = request.param

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fastnn_kernels as kernels
-from fastnn.backends.reference import functions, randomness
+from fastnn._backends.reference import functions, randomness
 from fastnn_kernels.cpu.shuffle import Shuffler
 
 dtypes = st.sampled_from([np.float32, np.float64])

@@ -34,7 +34,7 @@ OPTIMIZERS = [
 ALLOCATING = [
     "fastnn.network",
     "fastnn.descent",
-    "fastnn.backends.shortcuts",
+    "fastnn._backends.shortcuts",
     "fastnn_kernels.cpu.workspace",
     "fastnn_kernels.cpu.threads",
 ]
@@ -55,7 +55,7 @@ def _guard_pages(monkeypatch):
     for module in ALLOCATING:
         monkeypatch.setattr(f"{module}.aligned_zeros", guarded)
     for module in ("cpu", "shortcuts"):
-        monkeypatch.setattr(f"fastnn.backends.{module}.np", SimpleNamespace(**vars(np) | {"empty": guarded}))
+        monkeypatch.setattr(f"fastnn._backends.{module}.np", SimpleNamespace(**vars(np) | {"empty": guarded}))
     monkeypatch.setattr("fastnn_kernels.cpu.threads._LOCAL", threading.local())
 
 

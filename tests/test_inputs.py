@@ -9,7 +9,7 @@ import pytest
 import fastnn
 from cases import assert_same_weights, classifier, regressor
 from fastnn import SGD, Adam, BatchNorm, Dense, Dropout, Sequential, Standardize, TargetScale, Trainer
-from fastnn.data import tables
+from fastnn._data import tables
 
 CLEAN = np.random.default_rng(0).integers(0, 100, (23, 19)).astype(np.float64)
 

@@ -5,7 +5,7 @@ import pytest
 
 from cases import assert_same_weights, classifier
 from fastnn import Dense, MinMax
-from fastnn.data import blocks
+from fastnn._data import blocks
 
 
 def mapped(array, path):

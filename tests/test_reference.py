@@ -6,7 +6,7 @@ import pytest
 import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, examples, last_layer
 from fastnn import Dense, losses, preparation
-from fastnn.backends.reference.engine import Draw
+from fastnn._backends.reference.engine import Draw
 
 STEP = 1e-6
 

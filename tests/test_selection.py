@@ -27,7 +27,7 @@ from fastnn import (
     cross_validate,
     grid_search,
 )
-from fastnn.backends import cpu
+from fastnn._backends import cpu
 from fastnn.selection.folds import make_folds
 
 X, y = load_iris(return_X_y=True)

@@ -12,7 +12,7 @@ import scipy.sparse
 import fastnn
 from cases import ACTIVATIONS, BODIES, assert_same_weights, classifier, examples, regressor
 from fastnn import Dense, Standardize, TargetScale
-from fastnn.backends import shortcuts
+from fastnn._backends import shortcuts
 
 NETWORKS = {
     **{name: [*body, Dense(3)] for name, body in BODIES.items()},

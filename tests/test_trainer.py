@@ -10,7 +10,7 @@ from sklearn import datasets, metrics
 import fastnn
 from cases import assert_same_weights, classifier, examples, last_layer, regressor
 from fastnn import SGD, Adam, Dense, DivergenceError, Standardize, TargetScale, progress
-from fastnn.data.splits import hold_out
+from fastnn._data.splits import hold_out
 
 
 def one_neuron(rate, device):

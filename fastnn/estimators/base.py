@@ -10,11 +10,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastnn_kernels.plan.stages import Objective
 
-from ..backends.protocol import Dataset
-from ..backends.shortcuts import from_list
-from ..data.sparse import is_sparse, sparse_table
-from ..data.tables import all_finite, for_many_passes, real_array
-from ..data.targets import sample_weights
+from .._backends.protocol import Dataset
+from .._backends.shortcuts import from_list
+from .._data.sparse import is_sparse, sparse_table
+from .._data.tables import all_finite, for_many_passes, real_array
+from .._data.targets import sample_weights
 from ..descent import DivergenceError
 from ..preparation import check_trainable
 from . import conversion

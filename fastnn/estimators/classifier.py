@@ -15,9 +15,9 @@ from sklearn.utils.validation import column_or_1d
 
 from fastnn_kernels.plan.stages import Objective
 
+from .._backends.protocol import Dataset
+from .._data.targets import class_labels, sample_weights
 from ..activations import ActivationLike
-from ..backends.protocol import Dataset
-from ..data.targets import class_labels, sample_weights
 from ..metrics import BLOCK_OUTPUTS
 from .base import BaseMLP, Targets
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.shortcuts import from_list
+from .._backends.shortcuts import from_list
 from ..descent import Settings
 from ..online import Learner
 from . import records

@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from .. import activations
+from .._arguments import choice, count, flag, number, optional_count
+from .._backends import backend_class
 from ..activations import ActivationLike, RandomizedReLU
-from ..arguments import choice, count, flag, number, optional_count
-from ..backends import backend_class
 from ..layers import SMALLEST_EPSILON
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._data.tables import all_finite
 from ..activations import ActivationLike
-from ..data.tables import all_finite
 from ..descent import Descent
 from ..layers import Activation, BatchNorm, Dense, Dropout, Layer
 from ..network import Network

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fastnn_kernels.plan.stages import Objective
 
-from ..backends.protocol import Dataset
+from .._backends.protocol import Dataset
 from ..descent import DivergenceError
 
 

@@ -12,10 +12,10 @@ from sklearn.utils.validation import column_or_1d
 
 from fastnn_kernels.plan.stages import Objective
 
+from .._arguments import choice, number
+from .._backends.protocol import Dataset
+from .._data.targets import target_table
 from ..activations import ActivationLike
-from ..arguments import choice, number
-from ..backends.protocol import Dataset
-from ..data.targets import target_table
 from ..metrics import r2
 from .base import BaseMLP, Targets
 

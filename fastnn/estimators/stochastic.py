@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from ..backends.work import serve
+from .._backends.work import serve
 from ..descent import Course, Descent, DivergenceError, Settings
 from ..fitting import run_epochs
 from ..history import Epoch

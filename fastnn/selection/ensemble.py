@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..arguments import count
+from .._arguments import count
 from ..model import Sequential
 from ..trainer import Trainer
 from .folds import Fold

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn import model_selection
 
-from ..arguments import count
+from .._arguments import count
 
 
 class Fold(NamedTuple):

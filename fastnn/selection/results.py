@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import needing_extra
+from .._arguments import needing_extra
 from ..history import History
 from ..model import Sequential
 from ..trainer import Trainer

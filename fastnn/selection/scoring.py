@@ -8,8 +8,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import get_scorer
 from sklearn.utils import _safe_indexing  # documented and public, despite its name
 
-from ..data.columns import summarize
-from ..data.targets import class_labels
+from .._data.columns import summarize
+from .._data.targets import class_labels
 from ..metrics import classifies, r2
 from ..model import Sequential
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import ParameterGrid
 
-from ..backends.group import Group
+from .._backends.group import Group
 from ..descent import ADVICE, DivergenceError
 from ..trainer import Trainer
 from .folds import Fold

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import preparation
-from ..arguments import count, flag, number, optional_count
-from ..backends import backend_class
-from ..backends.group import ALONE, Group
-from ..backends.protocol import Dataset
-from ..backends.work import Inference, Work
-from ..data.columns import ColumnSummary, summarize
-from ..data.device import DeviceFeatures
-from ..data.sparse import is_sparse
-from ..data.tables import all_finite, column_names, feature_table, for_many_passes
+from .._arguments import count, flag, number, optional_count
+from .._backends import backend_class
+from .._backends.group import ALONE, Group
+from .._backends.protocol import Dataset
+from .._backends.work import Inference, Work
+from .._data.columns import ColumnSummary, summarize
+from .._data.device import DeviceFeatures
+from .._data.sparse import is_sparse
+from .._data.tables import all_finite, column_names, feature_table, for_many_passes
 from ..descent import Course, DivergenceError
 from ..fitting import run_epochs
 from ..history import History

@@ -11,7 +11,7 @@ from sklearn.model_selection import KFold
 import fastnn
 from cases import BODIES, assert_same_weights, classifier, examples, regressor
 from fastnn import SGD, BatchNorm, Dense, Dropout, Standardize
-from fastnn.backends import ranks
+from fastnn._backends import ranks
 from fastnn_kernels.cpu.workspace import Workspace
 
 COMM = MPI.COMM_WORLD

@@ -17,7 +17,7 @@ from fastnn_kernels.formulas.hashing import shuffle_grid
 from fastnn_kernels.plan.ops import optimizer_record
 from fastnn_kernels.plan.stages import Objective
 
-from ...data.device import DeviceFeatures
+from ..._data.device import DeviceFeatures
 from ..protocol import Dataset, Pass, Scaling, Trained, delivered
 
 LOCK = threading.RLock()  # there is one stream, and a graph is recorded from all that enters it

@@ -16,7 +16,7 @@ from fastnn_kernels.cpu.workspace import Workspace, table
 from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.stages import Objective
 
-from ..data.sparse import SparseTable
+from .._data.sparse import SparseTable
 from .host import HostEngine, require_host
 from .protocol import Dataset, Pass, Trained
 from .work import serve_on_cores

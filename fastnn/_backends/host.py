@@ -4,8 +4,8 @@ import numpy as np
 
 from fastnn_kernels.plan.layout import Layout
 
-from ..data.device import DeviceFeatures
-from ..data.tables import all_finite
+from .._data.device import DeviceFeatures
+from .._data.tables import all_finite
 from .protocol import Dataset, Pass, Trained
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import number
+from .._arguments import number
 from .tables import cell, first_where, real_array
 
 PROBABILITY_TOLERANCE = 1e-3

@@ -3,7 +3,7 @@
 import functools
 import importlib
 
-from ..arguments import choice
+from .._arguments import choice
 from .protocol import Backend
 
 _MODULES = {"cpu": "cpu", "cuda": "cuda", "numpy": "reference"}

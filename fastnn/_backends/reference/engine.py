@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Objective, Softmax, Stage
 
-from ...data.sparse import SparseTable
+from ..._data.sparse import SparseTable
 from ..host import HostEngine, require_host
 from ..protocol import Dataset, Pass, Scaling, Trained, delivered
 from ..work import Work, serve

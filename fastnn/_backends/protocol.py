@@ -8,8 +8,8 @@ import numpy as np
 from fastnn_kernels.plan.layout import Layout
 from fastnn_kernels.plan.stages import Form, Objective, Rule
 
-from ..data.device import DeviceFeatures
-from ..data.sparse import SparseTable
+from .._data.device import DeviceFeatures
+from .._data.sparse import SparseTable
 
 
 class Scaling(NamedTuple):
