@@ -1,5 +1,6 @@
 """SciPy's sparse matrices and arrays, in the one form that backends take."""
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,8 @@ class SparseTable(NamedTuple):
 
 def is_sparse(values: Any) -> bool:
     """Without importing SciPy, which a user who has a sparse matrix has done already."""
-    return type(values).__module__.startswith("scipy.sparse")
+    issparse = getattr(sys.modules.get("scipy.sparse"), "issparse", None)
+    return issparse is not None and issparse(values)
 
 
 def sparse_table(matrix: Any, name: str, dtype: np.dtype) -> SparseTable:
