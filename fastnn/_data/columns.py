@@ -21,8 +21,17 @@ class ColumnSummary(NamedTuple):
 
     @property
     def varies(self) -> np.ndarray:
-        """Whether each column varies by more than rounding, as one of 0.3 and 0.1 + 0.2 does not."""
-        return self.maximum / 2 - self.minimum / 2 > 4 * np.finfo(np.float64).eps * np.abs(self.maximum)
+        """Whether each column varies by more than rounding, as one of 0.3 and 0.1 + 0.2 does not.
+
+        A column may have been widened on its way here, so its precision is the narrowest that holds both its ends.
+        """
+        ends = np.array([self.minimum, self.maximum])
+        with np.errstate(over="ignore"):
+            extent, rounding = self.maximum - self.minimum, np.full(len(self.mean), 8 * np.finfo(np.float64).eps)
+            for kind, steps in ((np.float32, 4), (np.float16, 2)):
+                # Whole numbers are exact, and scaling does not magnify a difference of 1 or more.
+                rounding[(ends.astype(kind) == ends).all(0) & (extent < 1)] = steps * np.finfo(kind).eps
+        return extent > rounding * np.abs(self.maximum)
 
     def joined(self, other: "ColumnSummary") -> "ColumnSummary":
         rows = self.rows + other.rows
