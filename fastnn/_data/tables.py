@@ -1,9 +1,13 @@
 """From whatever the user has to an array of finite real numbers, or an error that names the cause."""
 
+import datetime
+import functools
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numba
 import numpy as np
 
 from fastnn_kernels.cpu.scanning import all_bounded
@@ -14,11 +18,16 @@ BLOCK_BYTES = 256 << 10  # of a large array, taken at a time so that temporaries
 SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
 SCAN_BYTES = 64 << 20  # checked in one call, which cannot be interrupted and may wait for a disk
 _SCANNED = {np.dtype(kind): float(np.finfo(kind).max) for kind in (np.float32, np.float64)}
+_FRAME_LIBRARIES = {"pandas", "polars", "pyarrow", "narwhals", "modin", "cudf", "dask", "_duckdb", "ibis", "pyspark"}
 
 
 def real_array(values: Any, name: str, dtype: np.dtype | None = None) -> np.ndarray:
     """`values` as an array of finite numbers, which also fit `dtype` if it is given."""
-    array = _numeric(values, name)
+    return check_range(values, _numeric(values, name), name, dtype)
+
+
+def check_range(values: Any, array: np.ndarray, name: str, dtype: np.dtype | None = None) -> np.ndarray:
+    """`array`, which was made from `values`, if it is finite and fits `dtype`."""
     if array.dtype.kind == "f" and array.size:
         narrowed = dtype if dtype is not None and dtype.itemsize < array.itemsize else None
         limit = float(np.finfo(np.float64 if narrowed is None else narrowed).max)
@@ -36,6 +45,8 @@ def _all_within(array: np.ndarray, limit: float) -> bool:
     if array.dtype not in _SCANNED:
         return all(_all_within(block.astype(np.float64), limit) for block in row_blocks(array))
     limit = min(limit, _SCANNED[array.dtype])
+    if numba.config.DISABLE_JIT:
+        return all((np.abs(block) <= limit).all() for block in row_blocks(array))
     if array.flags.forc and array.nbytes <= SCAN_BYTES:
         return all_bounded(array, limit)
     return all(all_bounded(block, limit) for block in row_blocks(array))
@@ -90,9 +101,25 @@ def cell(name: str, index: tuple[int, ...], values: Any = None) -> str:
     return f"{name}[{', '.join(map(str, index))}]{column}"
 
 
+def is_frame(values: Any) -> bool:
+    """Whether it is from a library of data frames. Narwhals is slow to import, so it waits until one is seen."""
+    return _is_frame_type(values.__class__)
+
+
+@functools.lru_cache(64)
+def _is_frame_type(kind: type) -> bool:
+    return any(base.__module__.partition(".")[0] in _FRAME_LIBRARIES for base in kind.__mro__)
+
+
+@functools.cache
+def _frames() -> Any:
+    from . import frames
+
+    return frames
+
+
 def column_names(values: Any) -> tuple[str, ...] | None:
-    columns = getattr(values, "columns", None)
-    return None if columns is None else tuple(map(str, columns))
+    return _frames().frame_names(values) if is_frame(values) else None
 
 
 def check_names(names: tuple[str, ...] | None, fitted: tuple[str, ...] | None, name: str) -> None:
@@ -113,10 +140,13 @@ def _some(items: list[str], most: int = 6) -> str:
 
 def _numeric(values: Any, name: str) -> np.ndarray:
     if type(values) is not np.ndarray:
-        values = to_host(values) if is_on_device(values) else values  # targets and weights are checked here
-        if hasattr(values, "tocsr"):
+        if is_frame(values):
+            values = _frames().frame_array(values, name)
+        elif is_on_device(values):
+            values = to_host(values)  # targets and weights are checked here
+        elif hasattr(values, "tocsr"):
             raise TypeError(f"{name} cannot be sparse; pass {name}.toarray()")
-        if any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
+        elif any(map(np.ma.is_masked, values if isinstance(values, list | tuple) else [values])):
             raise ValueError(f"{name} has masked values; fill them or drop their rows")
     try:
         array = np.asarray(values)
@@ -125,7 +155,9 @@ def _numeric(values: Any, name: str) -> np.ndarray:
 
     kind = array.dtype.kind
     if kind in "OUST" and array.size:
-        return _from_objects(values, name)
+        if not array.ndim:
+            raise TypeError(f"{name} must be an array, a list or a DataFrame of numbers, not {type(values).__name__}")
+        return from_objects(np.asarray(values, object), functools.partial(cell, name))
     if kind == "c":
         raise ValueError(f"{name} has complex values; pass their real and imaginary parts as columns")
     if kind not in "biuf" and array.size:
@@ -136,21 +168,22 @@ def _numeric(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def _from_objects(values: Any, name: str) -> np.ndarray:
-    objects = np.asarray(values, object)
-    if not objects.ndim:
-        raise TypeError(f"{name} must be an array, a list or a DataFrame of numbers, not {type(values).__name__}")
+def from_objects(objects: np.ndarray, where: Callable[[tuple[int, ...]], str]) -> np.ndarray:
+    """The objects as float64. `where(index)` is how an error names one."""
     refused = {kind for kind in set(map(type, objects.flat)) if not _is_real(kind)}
     if not refused:
         try:
             return objects.astype(np.float64)
         except OverflowError as error:
-            raise ValueError(f"{name} has an integer too large for float64") from error
+            index = next(index for index, item in np.ndenumerate(objects) if abs(item) > sys.float_info.max)
+            raise ValueError(f"{where(index)} is an integer too large for float64") from error
     index = next(index for index, item in np.ndenumerate(objects) if type(item) in refused)
-    item, where = objects[index], cell(name, index, values)
-    if isinstance(item, str | bytes):
-        raise ValueError(f"{where} is the text {item[:40]!r}; encode text as numbers first")
-    raise ValueError(f"{where} is {item!r:.60}, a missing value or not a real number")
+    if isinstance(item := objects[index], str | bytes):
+        raise ValueError(f"{where(index)} is the text {item[:40]!r}; encode text as numbers first")
+    for kind, word in ((datetime.date, "date"), (datetime.time, "time of day"), (datetime.timedelta, "duration")):
+        if isinstance(item, kind):
+            raise ValueError(f"{where(index)} is a {word}; convert it to a number, in a unit such as days or seconds")
+    raise ValueError(f"{where(index)} is {item!r:.60}, a missing value or not a real number")
 
 
 def _is_real(kind: type) -> bool:
