@@ -1,5 +1,6 @@
 """What compiles, when, and what the disk cache does when things go wrong."""
 
+import compileall
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ SHUFFLE = """
     from fastnn_kernels.cpu import shuffle
     print(shuffle.Shuffler(5).shuffle(1).tolist(), "cached" if shuffle._fill.stats.cache_hits else "compiled")
 """
+UPGRADE = ("SHUFFLE_ROUNDS = 3", "SHUFFLE_ROUNDS = 2 + 2")
 
 
 def test_after_one_fit_and_prediction_nothing_else_compiles():
@@ -56,11 +58,91 @@ def test_an_upgrade_misses_the_old_cache_and_clears_it(installed):
     package, environment = installed
     before = python(SHUFFLE, **environment)
     hashing = package / "formulas" / "hashing.py"
-    hashing.write_text(hashing.read_text().replace("SHUFFLE_ROUNDS = 3", "SHUFFLE_ROUNDS = 2 + 2"))
+    hashing.write_text(hashing.read_text().replace(*UPGRADE))
     after = python(SHUFFLE, **environment)
     assert "compiled" in after
     assert after != before
     assert len(list(package.rglob("*.code"))) == 1
+
+
+@pytest.mark.parametrize("form", ["zip", "bytecode"])
+def test_an_upgrade_is_seen_without_source_files(form, installed, tmp_path):
+    package, environment = installed
+
+    def packed(name):
+        copy = shutil.copytree(package, tmp_path / name / package.name).parent
+        if form == "zip":
+            path = shutil.make_archive(copy, "zip", copy)
+        else:
+            compileall.compile_dir(path := copy, quiet=1, legacy=True)
+            for source in list(copy.rglob("*.py")):
+                source.unlink()
+        return environment | {"PYTHONPATH": str(path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+
+    before = python(SHUFFLE, **(old := packed("old")))
+    assert python(SHUFFLE, **old) == before.replace("compiled", "cached")
+    hashing = package / "formulas" / "hashing.py"
+    hashing.write_text(hashing.read_text().replace(*UPGRADE))
+    after = python(SHUFFLE, **packed("new"))
+    assert "compiled" in after
+    assert after != before
+
+
+def test_a_process_that_outlives_an_upgrade_stores_nothing_for_the_new_version(installed):
+    package, environment = installed
+    upgrade = f"""
+    import pathlib, fastnn_kernels.cpu.shuffle
+    hashing = pathlib.Path({str(package / "formulas" / "hashing.py")!r})
+    hashing.write_text(hashing.read_text().replace(*{UPGRADE}))
+    """
+    before, after = python(upgrade + SHUFFLE, **environment), python(SHUFFLE, **environment)
+    assert "compiled" in after
+    assert after != before
+
+
+def test_a_module_imported_after_an_upgrade_stores_nothing_for_the_old_version(installed):
+    package, environment = installed
+    upgrade = f"""
+    import pathlib, sys, fastnn_kernels.cpu.scanning, numpy as np
+    fastnn_kernels.cpu.scanning.all_bounded(np.ones(1), 1.0)
+    pathlib.Path({str(package / "cpu" / "late.py")!r}).write_text(
+        "from .compilation import entry\\nversion = entry(lambda: " + sys.argv[1] + ")"
+    )
+    from fastnn_kernels.cpu.late import version
+    print(version())
+    """
+    for version in ("1", "22"):
+        (package / "cpu" / "late.py").write_text("")
+        assert python(upgrade, version, **environment).split() == [version]
+
+
+def test_code_compiled_under_other_settings_is_missed(tmp_path):
+    runs = [python(SHUFFLE, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_OPT=level).split()[-1] for level in "030"]
+    assert runs == ["compiled", "compiled", "cached"]
+
+
+def test_without_the_jit_the_cpu_says_why_and_numpy_works():
+    source = """
+        import numpy as np, pytest, fastnn as f
+        X, y = np.random.default_rng(0).random((40, 3)), np.arange(40) % 2
+        model = f.Sequential([f.Standardize(), f.Dense(4, "relu"), f.Dense(2, "softmax")])
+        trainer = f.Trainer(model, "cross_entropy", "adam", device="numpy")
+        trainer.fit(X, y, epochs=2, validation=0.2)
+        trainer.step(X, y), trainer.evaluate(X, y), model.predict(X, device="numpy")
+        for solver in ("adam", "lbfgs"):
+            f.MLPClassifier(solver=solver, tol=9, device="numpy").fit(X, y).predict(X[:1])
+        with pytest.raises(ValueError, match="is NaN"):
+            model.predict(X * np.nan, device="numpy")
+        for call in (
+            lambda: model.predict(X),
+            lambda: f.Trainer(model, "cross_entropy", "adam").fit(X, y, epochs=1),
+            lambda: f.MLPClassifier().fit(X, y),
+            model.to_numba,
+        ):
+            with pytest.raises(RuntimeError, match='NUMBA_DISABLE_JIT.*device="numpy"'):
+                call()
+    """
+    python(source, NUMBA_DISABLE_JIT="1")
 
 
 def test_an_installation_that_cannot_be_written_uses_the_home_or_nothing(installed, tmp_path):

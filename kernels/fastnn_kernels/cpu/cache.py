@@ -21,7 +21,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.misc.appdirs import user_cache_dir
 
-from ..digest import source_digest
+from ..digest import UNKNOWN, compiler_settings, source_digest
 
 BESIDE_SOURCE = Path(__file__).with_name("__pycache__")
 CHECKSUM_BYTES = 32
@@ -50,16 +50,18 @@ class Cache(NullCache):
                 draft.write_bytes(hashlib.sha256(payload).digest() + payload)
                 draft.replace(path)
                 for other in BESIDE_SOURCE.glob("*.code"):  # elsewhere, another installation may need them
-                    if not other.name.startswith(source_digest()[:16]):
+                    if not other.name.startswith(path.name[:16]):
                         other.unlink()
                 return
 
     def _paths(self, signature: Any, codegen: Any) -> list[Path]:
-        versions = (sys.version, numba.__version__, llvmlite.__version__)
-        key = hashlib.sha256(repr((self._name, signature, codegen.magic_tuple(), versions)).encode()).hexdigest()
+        if (digest := source_digest()) == UNKNOWN:
+            return []
+        compiler = (sys.version, numba.__version__, llvmlite.__version__, codegen.magic_tuple(), compiler_settings())
+        key = hashlib.sha256(repr((self._name, signature, compiler)).encode()).hexdigest()
         chosen = numba.config.CACHE_DIR
         folders = [Path(chosen, "fastnn")] if chosen else [BESIDE_SOURCE, Path(user_cache_dir("fastnn", False))]
-        return [folder / f"{source_digest()[:16]}-{key[:24]}.code" for folder in folders]
+        return [folder / f"{digest[:16]}-{key[:24]}.code" for folder in folders]
 
 
 @functools.cache

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from numba import njit, types
+from numba import config, njit, types
 from numba.core.ccallback import CFunc
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -54,14 +54,22 @@ def inner(function: Function) -> Function:
 
 def entry(function: Callable[..., Any]) -> Any:
     """For a function that Python calls. It releases the GIL, and is cached on disk."""
-    return _cached(njit(nogil=True, **_OPTIONS)(function), function)
+    return _refuse if config.DISABLE_JIT else _cached(njit(nogil=True, **_OPTIONS)(function), function)
 
 
 def exported(function: Callable[..., None], *arguments: types.Type) -> CFunc:
     """The function compiled now, at an `address` that compiled code can call without compiling it again."""
+    if config.DISABLE_JIT:
+        _refuse()
     compiled = _cached(CFunc(function, (arguments, types.void), {}, _OPTIONS | {"no_cfunc_wrapper": False}), function)
     compiled.compile()
     return compiled
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        'NUMBA_DISABLE_JIT is set, but the CPU kernels only run compiled; unset it, or pass device="numpy"'
+    )
 
 
 def _cached(compiler: Any, function: Callable[..., Any]) -> Any:
