@@ -1,10 +1,12 @@
 """The process's worker threads, and how many of them a call may use."""
 
+import contextlib
 import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,12 +16,14 @@ from ..plan.layout import aligned_zeros
 from .tuning import SPARE_BYTES
 
 _LOCAL = threading.local()
+_BLAS_LIMITS: dict[int, tuple[threading.Lock, list[dict[str, int]]]] = {}
 
 
 def available_threads() -> int:
     """The least of the usable cores and every limit that the user or a worker pool has set."""
     cores = _usable_cores(os.getpid(), int(time.monotonic()))
-    limits = [cores, *(library.num_threads for library in _blas().lib_controllers)]
+    with _blas_limits()[0]:
+        limits = [cores, *_blas_threads(_blas().lib_controllers).values()]
     settings = (os.environ.get(name, "").split(",")[0] for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"))
     return max(1, min(limits + [int(setting) for setting in settings if setting.isdigit()]))
 
@@ -40,11 +44,40 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def blas_on_one_thread() -> Any:
-    """A context in which no BLAS that is loaded now starts threads."""
+def _blas_limits() -> tuple[threading.Lock, list[dict[str, int]]]:
+    """A lock, and what each of our limits that is in force replaced. For each process, since a fork leaves threads."""
+    return _BLAS_LIMITS.setdefault(os.getpid(), (threading.Lock(), []))
+
+
+def _blas_threads(libraries: list[Any]) -> dict[str, int]:
+    """Each library's threads as they would be without our limits."""
+    replaced = ChainMap(*_blas_limits()[1])
+    now = {library.filepath: library.num_threads for library in libraries}
+    return {path: replaced.get(path, 1) if threads == 1 else threads for path, threads in now.items()}
+
+
+@contextlib.contextmanager
+def blas_on_one_thread() -> Iterator[None]:
+    """A context in which no BLAS that is loaded now starts threads. Several threads may be in it at once.
+
+    Each restores the setting from before any of them. Leaving that to the last would not do: some libraries
+    keep a setting for each thread, and threadpoolctl may let only the thread that set a shared one change it.
+    """
     import threadpoolctl
 
-    return threadpoolctl.threadpool_limits(1, "blas")
+    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+    lock, in_force = _blas_limits()
+    with lock:
+        in_force.append(before := _blas_threads(libraries))
+    try:
+        for library in libraries:
+            library.set_num_threads(1)
+        yield
+    finally:
+        with lock:
+            for library in libraries:
+                library.set_num_threads(before[library.filepath])
+            in_force.remove(before)
 
 
 class _Worker:
