@@ -18,7 +18,8 @@ from ._backends.group import ALONE, Group
 from ._backends.protocol import Dataset, Pass, Session
 from ._backends.work import Inference, Training, Work
 from ._data.blocks import BlockOrder
-from .network import Network, Stream, generator, require_memory
+from ._memory import require_memory
+from .network import Network, Stream, generator
 from .schedules import Rate
 
 # A loss that has grown this many times over is lost, though float64 may take hundreds of epochs to overflow.
@@ -79,7 +80,8 @@ class Descent:
 
     def _reset(self, formula: str) -> None:
         layout, moments = self.network.layout, moment_count(RULES[formula])
-        require_memory(layout, 2 * moments + 2, "training")  # with a gradient, and the copies that undo an epoch
+        copies = 2 * moments + 2  # with a gradient, and the copies that undo an epoch
+        require_memory(copies * layout.size * layout.dtype.itemsize, "training")
         self.formula, self.steps, self.moments = formula, 0, aligned_zeros((moments, layout.size), layout.dtype)
 
 

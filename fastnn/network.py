@@ -13,10 +13,9 @@ from fastnn_kernels.plan.stages import Affine, Stage
 from ._backends import backend_class
 from ._backends.protocol import Backend, Dataset, Scaling
 from ._backends.shortcuts import PredictionShortcut
+from ._memory import require_memory
 from .layers import BatchNorm, Layer
 from .scalers import Scaler, Statistics, TargetScale
-
-CHECKED_BYTES = 64 << 20
 
 
 class Stream(IntEnum):
@@ -29,16 +28,6 @@ class Stream(IntEnum):
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, index)))
-
-
-def require_memory(layout: Layout, copies: int, purpose: str) -> None:
-    """Zeroed pages are taken only when touched, so without this the process would be killed, not told."""
-    if (needed := copies * layout.size * layout.dtype.itemsize) > CHECKED_BYTES:
-        import psutil  # slow to import
-
-        if needed > (free := psutil.virtual_memory().available):
-            sizes = f"needs {needed // 10**6:,} MB, but {free // 10**6:,.0f} MB of memory is free"
-            raise MemoryError(f"{purpose} this network {sizes}; use fewer or narrower layers")
 
 
 def laid_out(layers: Sequence[Layer], inputs: int, dtype: np.dtype) -> tuple[Layout, list[int]]:
@@ -54,7 +43,7 @@ class Network:
     def __init__(self, layers: Sequence[Layer], inputs: int, dtype: np.dtype) -> None:
         self.layers = tuple(layers)
         self.layout, self.depths = laid_out(layers, inputs, dtype)
-        require_memory(self.layout, 3, "building")  # weights are drawn in float64
+        require_memory(3 * self.layout.size * self.layout.dtype.itemsize, "building")  # weights are drawn in float64
         self.outputs = self.layout.width(self.depths[-1])
         self.parameters = aligned_zeros(self.layout.size, dtype)
 
