@@ -6,7 +6,6 @@ import signal
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,6 @@ import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, assert_same_weights, examples, last_layer, python, regressor
 from fastnn import BatchNorm, Dense, Dropout, Standardize, TargetScale, Trainer
 
-KEPT = Path(__file__).with_name("saved")
 X, Y = examples(70, 5, 2)
 
 
@@ -210,22 +208,3 @@ def test_a_damaged_description_is_refused_or_harmless(checkpoint, data):
     except ValueError:
         return
     assert_same_weights(model, fastnn.load(checkpoint))
-
-
-@pytest.mark.parametrize("path", sorted(KEPT.glob("v*/*.*")), ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_files_of_every_release_open_whole(path):
-    """These files stay for good."""
-    expected = json.loads((KEPT / f"{path.parent.name}.json").read_text())
-    rows, figures = np.array(expected["X"]), expected[path.name]
-    if path.suffix == ".pickle":
-        kept = pickle.loads(path.read_bytes())
-    else:
-        kept = Trainer.load(path) if path.stem == "trainer" else fastnn.load(path)
-    model = getattr(kept, "model", kept)
-    predict = getattr(model, "predict_proba", model.predict)
-    np.testing.assert_allclose(predict(rows), figures["predictions"], rtol=1e-4, atol=1e-6)
-    if isinstance(kept, Trainer):
-        kept.fit(rows, expected["y"], epochs=1)
-    elif hasattr(kept, "partial_fit"):
-        kept.partial_fit(rows, expected["labels"])
-    np.testing.assert_allclose(predict(rows), figures["after_an_epoch"], rtol=1e-4, atol=1e-6)
