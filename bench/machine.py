@@ -6,11 +6,10 @@ import numpy as np
 from numba import njit
 
 from fastnn_kernels.cpu import threads, tuning
-from fastnn_kernels.cpu.job import FLAG_BYTES, Job, Team
+from fastnn_kernels.cpu.job import FLAG_BYTES
 from fastnn_kernels.cpu.matrix import first_element
 from fastnn_kernels.cpu.team import barrier
-from fastnn_kernels.plan.layout import aligned_zeros
-from fastnn_kernels.plan.ops import record_dtype
+from fastnn_kernels.memory import address, aligned_zeros
 from fastnn_kernels.staging import Variable, kernel, span
 
 CHAINS = 12 if tuning.INSTRUCTION_SET in ("avx2", "generic") else 24
@@ -32,9 +31,9 @@ def _spin(values, turns):
 
 
 @njit(nogil=True)
-def _meet(jobs, member, size, spare, turns):
+def _meet(flags, member, size, turns):
     for turn in range(1, turns + 1):
-        barrier(jobs[0], Team(member, size, first_element(spare)), turn)
+        barrier(flags, member, size, turn)
 
 
 def _seconds(size, work):
@@ -49,8 +48,6 @@ def peak_flops(size, turns=20_000_000):
 
 
 def barrier_seconds(size, turns=20_000):
-    flags, spare = aligned_zeros((size + 1) * FLAG_BYTES, np.uint8), np.zeros(1, np.float32)
-    jobs = np.zeros(1, record_dtype(Job, spare.dtype))
-    jobs["flags"] = flags.ctypes.data
-    _meet(jobs, 0, 1, spare, 0)
-    return _seconds(size, lambda member: _meet(jobs, member, size, spare, turns)) / turns
+    flags = aligned_zeros((size + 1) * FLAG_BYTES, np.uint8)
+    _meet(address(flags), 0, 1, 0)
+    return _seconds(size, lambda member: _meet(address(flags), member, size, turns)) / turns

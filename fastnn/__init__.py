@@ -3,15 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._files import migration as _migration
+from ._files.saved import restore as _restore  # noqa: F401 (pickles name it)
+from ._precompile import precompile
+from ._training.run import DivergenceError
 from .activations import LeakyReLU, RandomizedReLU
 from .callbacks import Checkpoint
-from .descent import DivergenceError
 from .history import Epoch, History
-from .layers import Activation, BatchNorm, Dense, Dropout
+from .layers import Activation, BatchNorm, Dense, Dropout, LayerNorm, Residual
 from .losses import Quantile
 from .model import Sequential, load
 from .optimizers import SGD, Adam, RMSprop
-from .precompilation import precompile
 from .scalers import MinMax, Standardize, TargetScale
 from .schedules import CosineDecay, ExponentialDecay, StepDecay, WarmUp
 from .trainer import Trainer
@@ -19,6 +21,8 @@ from .trainer import Trainer
 if TYPE_CHECKING:
     from .estimators import MLPClassifier, MLPRegressor
     from .selection import Ensemble, cross_validate, grid_search
+
+_migration.install(DivergenceError)
 
 # These need scikit-learn, which takes a second to import.
 _ON_FIRST_USE = {
@@ -43,6 +47,7 @@ __all__ = [
     "Epoch",
     "ExponentialDecay",
     "History",
+    "LayerNorm",
     "LeakyReLU",
     "MLPClassifier",
     "MLPRegressor",
@@ -50,6 +55,7 @@ __all__ = [
     "Quantile",
     "RMSprop",
     "RandomizedReLU",
+    "Residual",
     "Sequential",
     "Standardize",
     "StepDecay",

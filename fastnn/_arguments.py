@@ -1,13 +1,18 @@
 """Checks of scalar arguments. Each returns its argument as a plain Python value."""
 
 import contextlib
+import dataclasses
 import difflib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import numpy as np
+
+Class = TypeVar("Class", bound=type)
+
+SMALLEST_EPSILON = 1e-30  # float32 must not flush it to zero
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -39,17 +44,34 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def choice(kind: str, value: Any, names: Collection[str]) -> str:
+def choice(kind: str, value: Any, names: Collection[str], meanings: Mapping[str, str] | None = None) -> str:
+    """`meanings` has the right guess for names that spelling would mislead."""
     if isinstance(value, str) and value in names:
         return value
-    guesses = difflib.get_close_matches(str(value).lower(), names, n=1)
+    spelling = str(value).lower()
+    guesses = difflib.get_close_matches((meanings or {}).get(spelling, spelling), names, n=1)
     hint = f" (did you mean {guesses[0]!r}?)" if guesses else ""
     raise ValueError(f"unknown {kind} {value!r}{hint}; choose from {', '.join(map(repr, names))}")
 
 
-def settle(description: Any, **fields: Any) -> None:
+@dataclass_transform(frozen_default=True)
+def description(kind: Class) -> Class:
+    """Makes a frozen dataclass, which says what to do in place of assigning to it."""
+
+    def refuse(self: Any, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"{type(self).__name__} cannot be changed. Make another with dataclasses.replace(it, {name}=...), "
+            "and give that to the trainer or to a new model"
+        )
+
+    frozen: Any = dataclasses.dataclass(frozen=True)(kind)
+    frozen.__setattr__ = refuse
+    return frozen
+
+
+def settle(frozen: Any, **fields: Any) -> None:
     """Stores checked fields in a frozen dataclass."""
-    vars(description).update(fields)
+    vars(frozen).update(fields)
 
 
 @contextlib.contextmanager

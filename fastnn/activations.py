@@ -1,18 +1,19 @@
 """Activations: a name, or an object where there are settings."""
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from fastnn_kernels.formulas import without_settings
 from fastnn_kernels.formulas.activations import ACTIVATIONS
-from fastnn_kernels.plan.stages import Elementwise, Softmax, Stage
+from fastnn_kernels.graph.operations import Activate, Softmax
+from fastnn_kernels.graph.tensors import Mode, Tensor
 
-from ._arguments import choice, number, settle
+from ._architecture import Scope
+from ._arguments import choice, description, number, settle
 
 NAMES = (*without_settings(ACTIVATIONS), "leaky_relu", "softmax")
 
 
-@dataclass(frozen=True)
+@description
 class LeakyReLU:
     """z where it is positive, and `slope` × z elsewhere."""
 
@@ -22,7 +23,7 @@ class LeakyReLU:
         settle(self, slope=number("slope", self.slope))
 
 
-@dataclass(frozen=True)
+@description
 class RandomizedReLU:
     """A leaky ReLU whose slope is drawn from [low, high) for each value in training, and is their mean after."""
 
@@ -44,17 +45,19 @@ def checked(activation: ActivationLike, width: int | None = None) -> ActivationL
     return activation
 
 
-def stages(activation: ActivationLike, width: int, layer: int) -> list[Stage]:
-    match checked(activation, width):
+def applied(activation: ActivationLike, x: Tensor, scope: Scope) -> Tensor:
+    match checked(activation, x.width):
         case "identity":
-            return []
+            return x
         case "softmax":
-            return [Softmax(width)]
+            return scope(Softmax(x))
         case "leaky_relu":
-            return stages(LeakyReLU(), width, layer)
+            return applied(LeakyReLU(), x, scope)
         case LeakyReLU(slope):
-            return [Elementwise(width, "leaky_relu", (slope,))]
+            return scope(Activate(x, "leaky_relu", (slope,)))
+        case RandomizedReLU(low, high) if scope.mode == Mode.TRAINING:
+            return scope(Activate(x, "randomized_relu", (low, high), scope.stream))
         case RandomizedReLU(low, high):
-            return [Elementwise(width, "randomized_relu", (low, high), layer)]
+            return applied(LeakyReLU((low + high) / 2), x, scope)
         case name:
-            return [Elementwise(width, name)]
+            return scope(Activate(x, str(name)))

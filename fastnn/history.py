@@ -24,7 +24,7 @@ class Epoch:
 class History(dict[str, list[float]]):
     """`history["loss"]`, and `history["val_loss"]` if there was validation, by epoch."""
 
-    best_epoch: int | None = None  # with `patience`: the epoch, from 1, whose weights the model has
+    best_epoch: int | None = None  # with `patience`: the epoch, from 1, whose weights the model has; 0 if from before
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the curves on a Matplotlib axes, and returns it. Needs the `plot` extra."""

@@ -1,33 +1,22 @@
 """Layers: frozen descriptions. Their weights live in the model."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 
-from fastnn_kernels.plan.layout import NormRow
-from fastnn_kernels.plan.stages import Affine, Elementwise, Normalization, Stage
+from fastnn_kernels.graph import operations as ops
+from fastnn_kernels.graph.tensors import Mode, Tensor
 
 from . import activations
-from ._arguments import choice, count, flag, number, settle
+from ._architecture import Layer, Scope
+from ._arguments import SMALLEST_EPSILON, choice, count, description, flag, number, settle
+from ._initializers import INITIALIZERS, KERAS_NAMES
 from .activations import ActivationLike
-from .initializers import INITIALIZERS
-
-SMALLEST_EPSILON = 1e-30  # float32 must not flush it to zero
 
 
-class Layer:
-    names: ClassVar[tuple[str, ...]] = ()  # of its arrays, in saved files
-
-    def stages(self, inputs: int, index: int) -> list[Stage]:
-        """What a backend computes for this layer, at position `index` in its model."""
-        return []
-
-    def initialize(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
-        """Gives the layer's arrays, which are zero, their starting values."""
-
-
-@dataclass(frozen=True)
+@description
 class Dense(Layer):
     """activation(x @ W + b), with W of shape (inputs, units).
 
@@ -43,29 +32,31 @@ class Dense(Layer):
     l2: float = 0.0
     trainable: bool = True
 
-    names = ("weights", "bias")
-
     def __post_init__(self) -> None:
         settle(
             self,
             units=count("units", self.units),
             activation=activations.checked(self.activation, self.units),
             bias=flag("bias", self.bias),
-            init=choice("initializer", self.init, INITIALIZERS),
+            init=choice("initializer", self.init, INITIALIZERS, KERAS_NAMES),
             l1=number("l1", self.l1, 0),
             l2=number("l2", self.l2, 0),
             trainable=flag("trainable", self.trainable),
         )
 
-    def stages(self, inputs: int, index: int) -> list[Stage]:
-        affine = Affine(inputs, self.units, self.bias, self.l1, self.l2, self.trainable)
-        return [affine, *activations.stages(self.activation, self.units, index)]
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        rate, start = float(self.trainable), INITIALIZERS[self.init]
+        weights = scope.parameter(
+            "weights", x.width, self.units, start=start, rate=rate, decays=True, l1=self.l1, l2=self.l2
+        )
+        bias = scope.parameter("bias", self.units, rate=rate) if self.bias else None
+        return activations.applied(self.activation, scope(ops.Linear(x, weights, bias)), scope)
 
-    def initialize(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
-        arrays[0][...] = INITIALIZERS[self.init](rng, *arrays[0].shape)
+    def ending(self, earlier: str) -> str:
+        return str(self.activation)
 
 
-@dataclass(frozen=True)
+@description
 class Activation(Layer):
     """An activation on its own, as after a `BatchNorm`."""
 
@@ -74,11 +65,14 @@ class Activation(Layer):
     def __post_init__(self) -> None:
         activations.checked(self.name)
 
-    def stages(self, inputs: int, index: int) -> list[Stage]:
-        return activations.stages(self.name, inputs, index)
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return activations.applied(self.name, x, scope)
+
+    def ending(self, earlier: str) -> str:
+        return earlier if self.name == "identity" else str(self.name)
 
 
-@dataclass(frozen=True)
+@description
 class Dropout(Layer):
     """In training, zeroes each value with probability `rate` and divides the rest by 1 − rate."""
 
@@ -87,22 +81,25 @@ class Dropout(Layer):
     def __post_init__(self) -> None:
         settle(self, rate=number("rate", self.rate, 0, 1))
 
-    def stages(self, inputs: int, index: int) -> list[Stage]:
-        return [Elementwise(inputs, "dropout", (self.rate,), index)] if self.rate else []
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        drops = self.rate and scope.mode == Mode.TRAINING
+        return scope(ops.Activate(x, "dropout", (self.rate,), scope.stream)) if drops else x
+
+    def ending(self, earlier: str) -> str:
+        return "Dropout" if self.rate else earlier
 
 
-@dataclass(frozen=True, kw_only=True)
+@description
 class BatchNorm(Layer):
     """gain × (x − mean) / √(variance + epsilon) + shift, for each column.
 
-    Training uses the batch's mean and variance, and prediction their moving averages. Those are
-    debiased, so they are right from the first step.
+    Training uses the batch's mean and variance. For prediction, `fit` takes them from all its training
+    rows, and `step` keeps moving averages. Those are debiased, so they are right from the first step.
     """
 
+    _: KW_ONLY
     momentum: float = 0.99
     epsilon: float = 1e-3
-
-    names = tuple(row.name.lower() for row in NormRow)
 
     def __post_init__(self) -> None:
         settle(
@@ -111,8 +108,66 @@ class BatchNorm(Layer):
             epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON),
         )
 
-    def stages(self, inputs: int, index: int) -> list[Stage]:
-        return [Normalization(inputs, self.momentum, self.epsilon)]
+    @property
+    def needs_batches(self) -> bool:
+        return True
 
-    def initialize(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
-        arrays[NormRow.GAIN][...] = arrays[NormRow.VARIANCE][...] = 1
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        gain, shift = scope.parameter("gain", x.width, start=1), scope.parameter("shift", x.width)
+        mean, variance = scope.parameter("mean", x.width), scope.parameter("variance", x.width, start=1, signed=False)
+        mass = scope.parameter("mass", x.width, listed=False, signed=False)
+        moments = None if scope.mode == Mode.INFERENCE else scope(ops.Moments(x))
+        if moments:
+            scope(ops.Track(moments, mean, variance, mass, 1 - self.momentum if scope.mode == Mode.TRAINING else 1))
+        return scope(ops.Normalize(x, moments, gain, shift, mean, variance, self.epsilon))
+
+    def revised(self, old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        # Statistics from elsewhere count as settled, so that the next batch does not replace them.
+        return {} if all(np.array_equal(old[name], new[name]) for name in ("mean", "variance")) else {"mass": 1}
+
+
+@description
+class LayerNorm(Layer):
+    """gain × (x − mean) / √(variance + epsilon) + shift, with each row's own mean and variance."""
+
+    _: KW_ONLY
+    epsilon: float = 1e-3
+
+    def __post_init__(self) -> None:
+        settle(self, epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON))
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        if x.width == 1:
+            raise ValueError(f"layer {scope.name} is a LayerNorm over one unit, which would always give its shift")
+        gain, shift = scope.parameter("gain", x.width, start=1), scope.parameter("shift", x.width)
+        return scope(ops.Rescale(scope(ops.StandardizeRows(x, self.epsilon)), gain, shift))
+
+
+@description
+class Residual(Layer):
+    """x + layers(x). The layers must end as wide as x is, and may hold other `Residual`s."""
+
+    layers: Iterable[Layer]
+
+    def __post_init__(self) -> None:
+        settle(self, layers=listed(self.layers))
+        if not self.layers or any(layer.scales for layer in self.layers):
+            raise ValueError("a Residual holds one layer or more, and no scaler")
+
+    @property
+    def needs_batches(self) -> bool:
+        return any(layer.needs_batches for layer in self.layers)
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        if (y := scope.through(self.layers, x)).width != x.width:
+            raise ValueError(f"layer {scope.name} is a Residual on {x.width} units, but its layers end in {y.width}")
+        return scope(ops.Add(x, y))
+
+
+def listed(layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    if isinstance(layers, Layer):
+        raise TypeError(f"layers must be a list, such as [{layers!r}]")
+    for layer in (layers := tuple(layers)):
+        if not isinstance(layer, Layer):
+            raise TypeError(f"{layer!r} is not a layer, such as fastnn.Dense(10)")
+    return layers

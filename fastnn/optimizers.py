@@ -1,16 +1,15 @@
 """Optimizers: frozen descriptions. Their moments live in the trainer."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from fastnn_kernels.plan.stages import Rule
+from fastnn_kernels.graph.steps import Rule
 
 from . import schedules
-from ._arguments import choice, flag, number, settle
-from .layers import SMALLEST_EPSILON
+from ._arguments import SMALLEST_EPSILON, choice, description, flag, number, settle
 from .schedules import Rate
 
 
-@dataclass(frozen=True)
+@description
 class Optimizer:
     """Each step first multiplies the dense layers' weights, not their biases, by 1 − rate × `weight_decay`."""
 
@@ -28,7 +27,7 @@ class Optimizer:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@description
 class SGD(Optimizer):
     """v ← momentum·v − rate·g; then w ← w + v, or with `nesterov`, w ← w + momentum·v − rate·g."""
 
@@ -46,7 +45,7 @@ class SGD(Optimizer):
         return Rule("nesterov" if self.nesterov else "momentum", (self.momentum,), weight_decay=self.weight_decay)
 
 
-@dataclass(frozen=True)
+@description
 class Adam(Optimizer):
     """w ← w − rate · √(1 − β₂ᵗ)/(1 − β₁ᵗ) · m/(√v + ε), where m and v are moving averages of g and g²."""
 
@@ -69,7 +68,7 @@ class Adam(Optimizer):
         return Rule("adam", settings, (self.beta_1, self.beta_2), self.weight_decay)
 
 
-@dataclass(frozen=True)
+@description
 class RMSprop(Optimizer):
     """v ← ρ·v + (1 − ρ)·g²; then w ← w − rate · g/√(v + ε)."""
 

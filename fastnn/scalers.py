@@ -1,15 +1,16 @@
 """Layers that map each column to (x − offset) / spread, with statistics that are fitted once."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arguments import settle
+from fastnn_kernels.graph.tensors import Tensor
+
+from ._architecture import Layer, Scope
+from ._arguments import description, settle
 from ._data.columns import ColumnSummary
 from ._data.tables import real_array
-from .layers import Layer
 
 
 class Statistics(NamedTuple):
@@ -31,7 +32,15 @@ class Statistics(NamedTuple):
 
 
 class Scaler(Layer):
-    names = Statistics._fields
+    """It adds nothing to the graph: rows are scaled in float64 as they are read, and as they are written."""
+
+    scales = "inputs"
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return x
+
+    def ending(self, earlier: str) -> str:
+        return earlier
 
     @property
     def is_given(self) -> bool:
@@ -41,6 +50,17 @@ class Scaler(Layer):
         raise NotImplementedError
 
     def fitted(self, columns: ColumnSummary) -> Statistics:
+        name = type(self).__name__
+        if columns.rows < 2:
+            raise ValueError(
+                f"{name} keeps the statistics of its first fit, and one row has no spread. "
+                f"Fit on more rows first, or give it its statistics: {name}({'=..., '.join(vars(self))}=...)"
+            )
+        with np.errstate(over="ignore"):
+            offset, spread = self._measured(columns)
+        return Statistics.of(offset, np.where(columns.varies, spread, 0), len(offset), name)
+
+    def _measured(self, columns: ColumnSummary) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError
 
     def _settle_pair(self, **pair: Any) -> None:
@@ -51,7 +71,7 @@ class Scaler(Layer):
                 settle(self, **{name: tuple(real_array(values, name).astype(np.float64).ravel().tolist())})
 
 
-@dataclass(frozen=True)
+@description
 class _ByDeviation(Scaler):
     mean: ArrayLike | None = None
     std: ArrayLike | None = None
@@ -64,9 +84,8 @@ class _ByDeviation(Scaler):
             return None
         return Statistics.of(self.mean, self.std, width, type(self).__name__)
 
-    def fitted(self, columns: ColumnSummary) -> Statistics:
-        deviation = np.where(columns.varies, np.sqrt(columns.variance), 0)
-        return Statistics.of(columns.mean, deviation, len(columns.mean), type(self).__name__)
+    def _measured(self, columns: ColumnSummary) -> tuple[np.ndarray, np.ndarray]:
+        return columns.mean, np.sqrt(columns.variance)
 
 
 class Standardize(_ByDeviation):
@@ -76,8 +95,10 @@ class Standardize(_ByDeviation):
 class TargetScale(_ByDeviation):
     """The network learns standardised targets, and predicts in the user's units. It goes last."""
 
+    scales = "targets"
 
-@dataclass(frozen=True)
+
+@description
 class MinMax(Scaler):
     """Maps each input's range to [0, 1]. It goes first."""
 
@@ -92,7 +113,5 @@ class MinMax(Scaler):
             return None
         return Statistics.of(self.minimum, np.subtract(self.maximum, self.minimum), width, "MinMax")
 
-    def fitted(self, columns: ColumnSummary) -> Statistics:
-        with np.errstate(over="ignore"):
-            extent = np.where(columns.varies, columns.maximum - columns.minimum, 0)
-        return Statistics.of(columns.minimum, extent, len(columns.mean), "MinMax")
+    def _measured(self, columns: ColumnSummary) -> tuple[np.ndarray, np.ndarray]:
+        return columns.minimum, columns.maximum - columns.minimum

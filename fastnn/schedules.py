@@ -1,12 +1,12 @@
 """Learning rates that change. Time is counted in steps, one for each batch, from 0."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from ._arguments import count, number, settle
+from ._arguments import count, description, number, settle
 
 # A number, or a function from an array of step numbers to an array of rates.
 Rate: TypeAlias = float | Callable[[np.ndarray], np.ndarray]
@@ -32,7 +32,12 @@ def rates(rate: Rate, first_step: int, steps: int) -> np.ndarray:
     return values
 
 
-@dataclass(frozen=True)
+def length(rate: Rate) -> float:
+    """The steps after which a schedule has run its course."""
+    return getattr(rate, "length", math.inf) if callable(rate) else 0
+
+
+@description
 class ExponentialDecay:
     """`rate` × `factor` ** (step / `steps`)."""
 
@@ -59,7 +64,7 @@ class StepDecay(ExponentialDecay):
         return self.rate * self.factor ** (step // self.steps)
 
 
-@dataclass(frozen=True)
+@description
 class CosineDecay:
     """Half a cosine from `rate` down to `final` over `steps` steps, and `final` after."""
 
@@ -75,12 +80,16 @@ class CosineDecay:
             final=number("final", self.final, 0),
         )
 
+    @property
+    def length(self) -> float:
+        return self.steps
+
     def __call__(self, step: np.ndarray) -> np.ndarray:
         remaining = (1 + np.cos(np.pi * np.minimum(step / self.steps, 1))) / 2
         return self.final + (self.rate - self.final) * remaining
 
 
-@dataclass(frozen=True)
+@description
 class WarmUp:
     """Rises in a line to the start of `rate` over `steps` steps. `rate` may be a schedule, which then begins."""
 
@@ -89,6 +98,10 @@ class WarmUp:
 
     def __post_init__(self) -> None:
         settle(self, rate=checked(self.rate), steps=count("steps", self.steps))
+
+    @property
+    def length(self) -> float:
+        return self.steps + length(self.rate)
 
     def __call__(self, step: np.ndarray) -> np.ndarray:
         target = self.rate(np.maximum(step - self.steps, 0)) if callable(self.rate) else self.rate

@@ -2,36 +2,36 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
-
-from . import losses, metrics, optimizers, preparation, state, storage
-from ._arguments import choice, count, flag, optional_count
+from . import losses, metrics, optimizers, schedules
+from ._arguments import choice, count, flag, number, optional_count
 from ._backends import backend_class
-from ._backends.group import Group
-from ._backends.work import serve
+from ._data.splits import group_codes
 from ._data.tables import column_names
-from .descent import Course, Descent, Settings
-from .fitting import Callback, run_epochs
-from .history import History
-from .layers import BatchNorm
-from .losses import LossLike
-from .model import Sequential, restored
-from .network import Network
-from .online import Learner
+from ._files import storage
+from ._files.saved import Saved, restore
+from ._network import Network, check_arrays
+from ._ranks import Ranks
+from ._training import preparation
+from ._training.optimizer_state import OptimizerState
+from ._training.options import Options, Settings
+from ._training.progress import Progress
+from ._training.run import TrainingRun, exclusive, train
+from .history import Epoch, History
+from .losses import Loss, LossLike, Task
+from .model import Sequential, built
 from .optimizers import Optimizer
-from .progress import Progress
-from .scalers import TargetScale
 
 _PLACEMENT = ("device", "threads")  # which a pickle keeps, and a file does not
+_ONE_EPOCH = Options(epochs=1)
 
 
-class Trainer:
+class Trainer(Saved):
     """Trains `model` in place.
 
     `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", "cuda", or
@@ -63,26 +63,43 @@ class Trainer:
     ) -> None:
         if not isinstance(model, Sequential):
             raise TypeError(f"model must be a fastnn.Sequential, not {type(model).__name__}")
-        self._model = model
-        self.loss, self.optimizer = losses.checked(loss), optimizers.checked(optimizer)
+        self._begin(model)
+        self.loss, self.optimizer = losses.checked(loss), optimizer
         self.batch_size, self.shuffle, self.device, self.threads = batch_size, shuffle, device, threads
         self.comm, self.average_every, self.precision = comm, average_every, precision
-        self._descent: Descent | None = None
-        self._learner: Learner | None = None
-        self._learner_state: tuple[Any, ...] = ()  # what it was made for
-        self._settings(outputs=1)
+        settings_of(self, losses.NAMED["mse"], 1)
         if model.layers:
-            losses.check_fits(self.loss, model._last_activation(), isinstance(model.layers[-1], TargetScale))
+            loss_of(self)
+
+    def _begin(self, model: Sequential) -> None:
+        self._model = model
+        self._state: OptimizerState | None = None
+        self._run: TrainingRun | None = None  # while it fits
+        self._paused: Mapping[str, Any] | None = None  # the stopping state of a fit that was cut short
+        self._stepper: Any = None
+        self._stepper_checks_targets = False
+        self._stepper_made_for: tuple[Any, ...] = ()
 
     @property
     def model(self) -> Sequential:
         return self._model
 
     @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | str) -> None:
+        rate = (optimizer := optimizers.checked(optimizer)).learning_rate
+        if state := self._current_state():
+            runs_on = rate == self._optimizer.learning_rate and state.schedule_step < schedules.length(rate)
+            state.schedule_start = state.schedule_start if runs_on else state.counters.steps
+        self._optimizer: Optimizer = optimizer
+
+    @property
     def epochs_trained(self) -> int:
         """Over all calls of `fit`, including those before a checkpoint."""
-        descent = self._current_descent()
-        return descent.epochs if descent else 0
+        return state.counters.epochs if (state := self._current_state()) else 0
 
     def fit(
         self,
@@ -94,191 +111,235 @@ class Trainer:
         patience: int | None = None,
         sample_weight: ArrayLike | None = None,
         class_weight: Mapping[int, float] | str | None = None,
-        callbacks: Iterable[Callback] = (),
+        groups: ArrayLike | None = None,
+        callbacks: Iterable[Callable[[Epoch], object]] = (),
         progress: bool | None = None,
     ) -> History:
         """Trains on from the present state, and returns this call's losses by epoch.
 
         `validation` is (X, y), or a fraction of the rows to hold out: the same rows at each call,
-        and stratified if there are classes. With `patience`, training stops after that many epochs
-        without a lower validation loss (or, with no validation, training loss), and the best
-        epoch's weights are restored however it ends. Each callback is called with an `Epoch`.
+        stratified if there are classes, and whole `groups` if they are given. With `patience`, training
+        stops after that many epochs without a lower validation loss (or, with no validation, training loss),
+        and the best epoch's weights are restored however it ends. Each callback is called with an `Epoch`.
 
-        An epoch that diverges or is interrupted is undone before the exception leaves.
+        An epoch that is interrupted is undone. A fit that diverges goes back to its best state.
         """
-        with (group := Group(self.comm)).together():
-            epochs, patience = count("epochs", epochs, 0), optional_count("patience", patience, 0)
-            progress = None if progress is None else flag("progress", progress)
-            if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
-                raise TypeError("callbacks must be a list of functions that take an Epoch")
-            self._match(group, epochs=epochs, patience=patience)
-            data, held_out, network = preparation.for_fit(
-                self._model, losses.checked(self.loss), X, y, sample_weight, class_weight, validation, group
-            )
-            preparation.check_together(network, data, X, group)
-            settings = self._settings(network.outputs)
-            network.set_statistics(preparation.missing_statistics(network, data, group=group))
+        given = {name: value for name, value in locals().items() if name not in ("self", "X", "y")}
+        with (ranks := Ranks(self.comm)).together(), exclusive(self._model):
+            options = Options(**given)
+            self._match(ranks, epochs=options.epochs, patience=options.patience)
+            with contextlib.closing(Progress(options.epochs, "epochs", ranks.rank == 0 and options.progress)) as bar:
+                run, outer = self._started(X, y, options, ranks, bar.show if bar.enabled else None), self._run
+                if options.epochs and self._paused:
+                    run.resume(self._paused, self.threads)
+                try:
+                    self._run = run
+                    train([run], self.threads)
+                finally:
+                    self._run, self._paused = outer, run.paused if options.epochs else self._paused
+                    if options.epochs and (run.keeps_best or run.divergence):
+                        _tell(options.callbacks, "went_back", self)
+            if run.divergence:
+                raise run.error()
+            return run.history
 
-            def settings_now() -> Settings:
-                if self._model._network is not network:
-                    raise ValueError("a layer was added to the model during its fit")
-                return self._settings(network.outputs)._replace(objective=settings.objective) if callbacks else settings
+    def _started(self, X: Any, y: Any, options: Options, ranks: Ranks, show: Any) -> TrainingRun:
+        model, loss = self._model, loss_of(self)
+        data, held_out, network = preparation.for_fit(model, loss, X, y, options)
+        ranks.agree("columns", (column_names(X), column_names(y), network.architecture.inputs))
+        settings, outputs = settings_of(self, loss, network.architecture.outputs), network.architecture.outputs
+        _tell(options.callbacks, "beginning", self)
+        groups = None if options.groups is None else group_codes(options.groups, data.rows)
+        first_rows = network.split_rows if 0 < network.split_rows <= data.rows else data.rows
+        split = preparation.Split(
+            data,
+            held_out,
+            loss,
+            options,
+            model.seed,
+            classes=outputs,
+            groups=groups,
+            first_rows=first_rows,
+            ranks=ranks,
+        )
+        data, held_out = split.fitted(network)
+        network.split_rows = first_rows if options.fraction else network.split_rows
 
-            data, held_out = network.scaled(data), held_out and network.scaled(held_out)
-            course = Course(self._begin(network, X), self.device, data, held_out, group)
-            with contextlib.closing(Progress(epochs, "epochs", group.rank == 0 and progress)) as bar:
-                work = run_epochs(
-                    course,
-                    settings_now,
-                    epochs=epochs,
-                    patience=patience,
-                    callbacks=list(callbacks),
-                    show=bar.show,
-                    trainer=self,
-                )
-                return serve(work, self.threads)
+        def settings_now() -> Settings:
+            if model.network is not network:
+                raise ValueError("a layer was added to the model during its fit")
+            return settings_of(self, loss, outputs) if options.callbacks else settings
+
+        state = self._adopt(network, X, y)
+        return TrainingRun(
+            state, data, held_out, settings_now, options, self.device, ranks=ranks, show=show, trainer=self
+        )
 
     def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """One update, with these rows as the batch. Returns their loss before it."""
-        learner = self._learner if self._learner_state == self._state_for_learner() else None
-        if learner and sample_weight is None and learner.checks_targets and (loss := learner.step(X, y)) is not None:
-            return loss
+        stepper = self._stepper if self._stepper_made_for == self._stepper_needs() else None
+        if stepper and sample_weight is None and self._stepper_checks_targets:
+            with exclusive(self._model):
+                if (result := stepper.step(X, y)) is not None:
+                    return result
 
-        with (group := Group(self.comm)).together():
-            self._match(group)
-            data, network = preparation.examples(self._model, losses.checked(self.loss), X, y, sample_weight)
-            preparation.check_together(network, data, X, group)
-            data, settings = network.scaled(data), self._settings(network.outputs)._replace(batch_size=None)
-            # A change of rule takes the long way, which can undo it.
-            descent = self._current_descent()
-            if self.device == "cpu" and group.size == 1 and descent and descent.formula == settings.rule.formula:
-                if not (learner and learner.serves(data.form.labels)):
-                    learner = Learner(descent, settings, data.form.labels)
-                    self._learner, self._learner_state = learner, self._state_for_learner()
-                if (loss := learner.step(data.features, data.targets, data.weights)) is not None:
-                    network.feature_names = network.feature_names or column_names(X)
-                    return loss
-            course = Course(self._begin(network, X), self.device, data, group=group)
-            try:
-                return serve(course.advance(settings, None), self.threads)[0]
-            finally:
-                course.backend.release()
+        with (ranks := Ranks(self.comm)).together(), exclusive(self._model):
+            self._match(ranks)
+            data, network = preparation.examples(self._model, loss := loss_of(self), X, y, sample_weight)
+            ranks.agree("columns", (column_names(X), column_names(y), network.architecture.inputs))
+            data, limits = preparation.for_step(network, data, loss, ranks)
+            settings = settings_of(self, loss, network.architecture.outputs)._replace(batch_size=None)
+            state, labels = self._adopt(network, X, y), data.form.labels
+            if ranks.size == 1 and state.rule == settings.rule.formula:  # the long way can undo a change of rule
+                if not (stepper and stepper.labels == labels and stepper.state is state):
+                    stepper = network.backend(self.device).stepper(state, settings, network.scalings(), labels, limits)
+                    self._stepper, self._stepper_made_for = stepper, self._stepper_needs()
+                    # Only the long way checks that probabilities sum to 1.
+                    self._stepper_checks_targets = labels or loss.task != Task.MULTICLASS
+                if stepper and (result := stepper.step(data.features, data.targets, data.weights)) is not None:
+                    return result
+            run = TrainingRun(
+                state, data, None, lambda: settings, _ONE_EPOCH, self.device, ranks=ranks, incremental=True
+            )
+            train([run], self.threads)
+            if run.divergence:
+                raise run.error()
+            return run.history["loss"][0]
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one.
 
         It scores the rows that it is given, so one rank may call it alone.
         """
-        data, network = preparation.examples(self._model, losses.checked(self.loss), X, y)
-        settings = self._settings(network.outputs)
+        data, network = preparation.examples(self._model, loss := loss_of(self), X, y)
         figures = metrics.evaluate(
-            network, network.scaled(data), settings.objective, self.device, self.threads, self._model._last_activation()
+            network, network.scaled(data), loss, self.device, optional_count("threads", self.threads)
         )
-        self._model._adopt(network)
+        self._model.network = network
         return figures
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a checkpoint, from which `Trainer.load` resumes bit for bit. It does not name a device."""
         kept = {name: value for name, value in self.__getstate__().items() if name not in _PLACEMENT}
-        storage.write(path, kept | {"model": self._model.__getstate__()})
+        storage.write(path, kept | {"model": kept["model"].__getstate__()})
 
     @classmethod
     def load(cls, path: storage.PathLike, *, device: str = "cpu", threads: int | None = None, comm: Any = None) -> Self:
         """The trainer in a file that `save` wrote. Loading runs no code from the file. With `comm`, rank 0 reads it."""
-        with (group := Group(comm)).together():
-            trainer, placement = cls.__new__(cls), {"device": device, "threads": optional_count("threads", threads)}
+        with (ranks := Ranks(comm)).together():
+            trainer: Any = None
+            placement = {"device": device, "threads": optional_count("threads", threads)}
             backend_class(device)
-            if group.rank == 0:
+            if ranks.rank == 0:
                 with storage.reading(path) as kept:
                     if "model" not in kept:
                         raise ValueError("it holds a model and no trainer; use fastnn.load")
-                    trainer.__setstate__(kept | placement | {"model": restored(kept["model"])})
-            trainer = group.first("a checkpoint", trainer)
+                    trainer = restore(kept | placement | {"model": restore(kept["model"], Sequential)}, cls)
+            trainer = ranks.first("a checkpoint", trainer)
             vars(trainer).update(placement, comm=comm)
             return trainer
 
-    def __getstate__(self) -> dict[str, Any]:
-        descent, placement = self._current_descent(), {name: getattr(self, name) for name in _PLACEMENT}
-        kept = {"version": state.VERSION, "model": self._model, "descent": descent and descent.export()}
-        return kept | placement | _checked(vars(self))
+    def _describe(self) -> dict[str, Any]:
+        """In the middle of a fit with patience, its model is the one that the fit would leave if it ended now."""
+        state, model, paused = self._current_state(), self._model, self._paused
+        if self._run and (best := self._run.best_arrays()):
+            kept, paused = model.__getstate__(), self._run.describe()
+            model = restore(kept | {"arrays": kept["arrays"] | best}, type(model))
+        kept = {"model": model, "optimizer": self._optimizer, "optimizer_state": state and state.describe()}
+        kept |= {name: getattr(self, name) for name in _PLACEMENT}
+        return kept | _checked(vars(self)) | {"stopping": paused if state else None}
 
-    def __setstate__(self, kept: dict[str, Any]) -> None:
-        state.check_version(kept)
-        self._model, self._descent, self._learner, self._learner_state = kept["model"], None, None, ()
+    def _restore(self, kept: Mapping[str, Any]) -> None:
+        self._begin(kept["model"])
+        self.optimizer = kept["optimizer"]
         vars(self).update(_checked(kept), comm=None, **{name: kept[name] for name in _PLACEMENT})
-        if kept["descent"] is not None:
-            self._begin(self._model._built()).restore(kept["descent"])
+        if kept["optimizer_state"] is not None:
+            self._model.network = network = built(self._model)
+            self._state = OptimizerState.described(network, kept["optimizer_state"])
+            if (paused := kept["stopping"]) is not None:
+                check_arrays(paused["arrays"], network.architecture.layout.shapes, network.architecture.dtype)
+                figures = {
+                    "best": number("best", paused["best"]),
+                    "stale": min(count("stale", paused["stale"], 0), 2**62),
+                }
+                self._paused = {"fit": list(paused["fit"]), "arrays": paused["arrays"], **figures}
 
-    def _match(self, group: Group, **arguments: Any) -> None:
-        """Every rank goes on from rank 0's seed, weights and moments."""
-        if group.size == 1:
+    def _match(self, ranks: Ranks, **arguments: Any) -> None:
+        """Every rank goes on from rank 0's seed, weights, moments and stopping state."""
+        if ranks.size == 1:
             return
-        model, descent = self._model, self._current_descent()
-        group.agree("model", f"{list(model.layers)} in {model.dtype}")
-        group.agree("settings", {"loss": self.loss, "precision": self.precision, **arguments})
-        buffers: list[Any] = [*model._network.statistics.values(), model._network.parameters] if model._network else []
-        buffers += [descent.moments, (descent.steps, descent.epochs)] if descent else []
-        digest = [model.seed, *(zlib.crc32(np.ascontiguousarray(buffer).data) for buffer in buffers)]
-        digests = group.gather("the state's digest", tuple(digest))
-        if len(set(digests)) > 1:
-            kept = group.first("the state", (model.__getstate__(), descent and descent.export()))
-            if digests[group.rank] != digests[0]:
+        model, state = self._model, self._current_state()
+        ranks.agree("model", f"{list(model.layers)} in {model.dtype}")
+        ranks.agree("settings", {"loss": self.loss, "precision": self.precision, **arguments})
+        buffers: list[Any] = [*model.network.statistics.values(), model.network.parameters] if model.network else []
+        buffers += [state.used] if state else []
+        digest = (model.seed, self._paused is None, *(zlib.crc32(np.ascontiguousarray(x).data) for x in buffers))
+        if len(set(digests := ranks.gather("the state's digest", digest))) > 1:
+            kept: Any = ranks.first("the state", (model.__getstate__(), state and state.describe(), self._paused))
+            if digests[ranks.rank] != digests[0]:
                 model.__setstate__(kept[0])
-                if kept[1]:
-                    self._begin(model._built()).restore(kept[1])
+                self._state, self._paused = kept[1] and OptimizerState.described(built(model), kept[1]), kept[2]
 
-    def _state_for_learner(self) -> tuple[Any, ...]:
-        network = self._model._network
-        return self.loss, self.optimizer, self.device, self.precision, self.comm, network, network and network.revision
+    def _stepper_needs(self) -> tuple[Any, ...]:
+        network = self._model.network
+        return self.loss, self._optimizer, self.device, self.precision, self.comm, network, network and network.revision
 
-    def _current_descent(self) -> Descent | None:
+    def _current_state(self) -> OptimizerState | None:
         """None before training, and after a layer was added."""
-        return self._descent if self._descent and self._descent.network is self._model._network else None
+        return self._state if self._state and self._state.network is self._model.network else None
 
-    def _settings(self, outputs: int) -> Settings:
-        """The attributes as they are now, checked."""
-        given = _checked(vars(self))
-        if given["batch_size"] == 1 and any(isinstance(layer, BatchNorm) for layer in self._model.layers):
-            raise ValueError(preparation.ONE_ROW_BATCH_NORM)
-        if Group(self.comm).size > 1 and self.device != "cpu":
-            raise ValueError(f'training with comm needs device="cpu", not {self.device!r}')
-        backend_class(self.device)
-        self.threads = optional_count("threads", self.threads)
-        return Settings(
-            losses.objective(given["loss"], outputs),
-            given["optimizer"].rule(),
-            given["optimizer"].learning_rate,
-            given["batch_size"],
-            given["shuffle"],
-            self._rounds_products(),
-            given["average_every"],
-        )
-
-    def _rounds_products(self) -> bool:
-        if self.precision is None:
-            return False
-        if self.device != "cpu" or self._model.dtype != "float32":
-            raise ValueError('precision="bfloat16" needs device="cpu" and a float32 model')
-        if not HAS_BFLOAT16:
-            raise ValueError('precision="bfloat16" needs AVX-512 BF16, which this processor lacks; use precision=None')
-        return True
-
-    def _begin(self, network: Network, X: Any = None) -> Descent:
+    def _adopt(self, network: Network, X: Any, y: Any) -> OptimizerState:
         """Called once every argument is known to be good."""
-        self._model._adopt(network)
-        network.feature_names = network.feature_names or column_names(X)
-        self._descent = self._current_descent() or Descent(network, self._model.seed)
-        return self._descent
+        self._model.network = network
+        preparation.remember_columns(network, column_names(X), column_names(y))
+        if (state := self._current_state()) is None:
+            state, self._paused = OptimizerState.begun(network, self._model.seed), None
+        self._state = state
+        return state
+
+
+def loss_of(trainer: Trainer) -> Loss:
+    layers, ending = trainer.model.layers, "identity"
+    if not layers:
+        raise ValueError("the model has no layers")
+    for layer in layers:
+        ending = layer.ending(ending)
+    return losses.resolved(losses.checked(trainer.loss), ending, layers[-1].scales == "targets")
+
+
+def settings_of(trainer: Trainer, loss: Loss, outputs: int) -> Settings:
+    """The trainer's attributes as they are now, checked."""
+    given, optimizer = _checked(vars(trainer)), trainer.optimizer
+    if given["batch_size"] == 1 and any(layer.needs_batches for layer in trainer.model.layers):
+        raise ValueError(preparation.ONE_ROW_BATCH_NORM)
+    if Ranks(trainer.comm).size > 1 and trainer.device != "cpu":
+        raise ValueError(f'training with comm needs device="cpu", not {trainer.device!r}')
+    backend = backend_class(trainer.device)
+    trainer.threads = optional_count("threads", trainer.threads)
+    if precision := given["precision"]:
+        if trainer.model.dtype != "float32":
+            raise ValueError(f"precision={precision!r} needs a float32 model")
+        backend.check_precision(precision)
+    rule, rate = optimizer.rule(), optimizer.learning_rate
+    return Settings(
+        loss.objective(outputs), rule, rate, given["batch_size"], given["shuffle"], precision, given["average_every"]
+    )
 
 
 def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that a file keeps. It may leave out the last two."""
-    shuffle, precision = given["shuffle"], given.get("precision")
+    """The plain arguments that a file keeps."""
+    shuffle, precision = given["shuffle"], given["precision"]
     return {
         "loss": losses.checked(given["loss"]),
-        "optimizer": optimizers.checked(given["optimizer"]),
         "batch_size": optional_count("batch_size", given["batch_size"]),
         "shuffle": choice("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else flag("shuffle", shuffle),
-        "average_every": optional_count("average_every", given.get("average_every")),
+        "average_every": optional_count("average_every", given["average_every"]),
         "precision": None if precision is None else choice("precision", precision, ["bfloat16"]),
     }
+
+
+def _tell(callbacks: Iterable[Any], event: str, trainer: Trainer) -> None:
+    """Beside being called after each epoch, a callback may have a method for an event."""
+    for callback in callbacks:
+        if hasattr(type(callback), event):
+            getattr(callback, event)(trainer)

@@ -1,23 +1,26 @@
 """Networks and data that several test files share."""
 
+import _thread
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import pytest
 
 import fastnn
-from fastnn import SGD, Activation, Adam, BatchNorm, Dense, Dropout, RMSprop
+from fastnn import SGD, Activation, Adam, BatchNorm, Dense, Dropout, LayerNorm, Residual, RMSprop
 from fastnn.activations import NAMES
-from fastnn.losses import TRAITS
+from fastnn.losses import NAMED
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs AVX-512 BF16")
 ACTIVATIONS = [*NAMES, fastnn.LeakyReLU(0.3), fastnn.LeakyReLU(-0.5), fastnn.RandomizedReLU(0.1, 0.4)]
-LOSSES = [*TRAITS, fastnn.Quantile(0.8)]
+LOSSES = [*NAMED, fastnn.Quantile(0.8)]
 OPTIMIZERS = [
     SGD(0.05),
     SGD(0.05, weight_decay=0.1),
@@ -44,13 +47,25 @@ BODIES = {
     "softmax inside": [Activation("softmax"), Dense(6, "softmax"), Activation("tanh"), Activation("softmax")],
     "batch norm": [Dense(21, bias=False), BatchNorm(), Activation("relu"), Dense(5, "relu"), BatchNorm(momentum=0.5)],
     "batch norm first": [BatchNorm(epsilon=0.1), Dropout(0.3), BatchNorm()],
+    "layer norm": [LayerNorm(), Dense(21, "relu", bias=False), LayerNorm(epsilon=0.1), Activation("gelu")],
+    "residual": [
+        Dense(19, "relu"),
+        Residual([LayerNorm(), Dense(7, "tanh", l2=0.01), Dropout(0.2), Residual([Dense(7, "relu")]), Dense(19)]),
+        Residual([Activation("relu")]),
+    ],
+    "residual with batch norm": [
+        Dense(6),
+        Residual([Dense(6, bias=False), BatchNorm(), Dropout(0.1)]),
+        Activation("tanh"),
+    ],
+    "frozen before layer norm": [Dense(9, bias=False, l2=0.01, trainable=False), LayerNorm()],
     "standardize": [fastnn.Standardize(), Dense(5, "tanh")],
     "min-max": [fastnn.MinMax(), Dense(5, "tanh")],
 }
 
 
 def last_layer(loss, units):
-    return Dense(units, (loss in TRAITS and TRAITS[loss].needs) or "identity")
+    return Dense(units, (loss in NAMED and NAMED[loss].link) or "identity")
 
 
 def examples(rows, inputs, outputs, loss="mse", seed=0):
@@ -76,6 +91,24 @@ def regressor(*layers, seed=0, dtype="float32", optimizer="adam", loss="mse", **
 def assert_same_weights(first, second):
     first, second = (x if isinstance(x, list) else x.get_weights() for x in (first, second))
     assert [array.tobytes() for array in first] == [array.tobytes() for array in second]
+
+
+@contextlib.contextmanager
+def interrupted(seconds):
+    """Presses Ctrl-C after a while. Python drops one that arrives in a finalizer, so it goes on pressing."""
+    done = threading.Event()
+
+    def press():
+        while not done.wait(seconds):
+            _thread.interrupt_main()
+            done.wait(20)
+
+    threading.Thread(target=press).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        done.set()
 
 
 def python(source, *arguments, **environment):

@@ -8,7 +8,7 @@ from scipy import stats
 
 import fastnn_kernels as kernels
 from fastnn._backends.reference import functions, randomness
-from fastnn_kernels.cpu.shuffle import Shuffler
+from fastnn_kernels.cpu.shuffle import permutation
 
 dtypes = st.sampled_from([np.float32, np.float64])
 sizes = st.integers(1, 40) | st.integers(1, 600) | st.sampled_from([16, 64, 256])
@@ -102,14 +102,14 @@ def test_bad_arrays_are_refused(call, message):
 
 @given(st.integers(1, 70) | st.integers(1, 50_000), st.integers(0, 2**32 - 1))
 def test_an_epoch_visits_each_row_once_in_the_reference_order(rows, key):
-    order = Shuffler(rows).shuffle(key)
+    order = permutation(rows, key)
     np.testing.assert_array_equal(np.sort(order), np.arange(rows))
     np.testing.assert_array_equal(order, randomness.permutation(rows, key))
 
 
 @pytest.mark.parametrize("rows", [5, 64, 100])
 def test_shuffles_favour_no_place_and_no_neighbour(rows):
-    orders = np.array([Shuffler(rows).shuffle(key) for key in range(4000)])
+    orders = np.array([permutation(rows, key) for key in range(4000)])
     places = np.bincount((orders * rows + np.arange(rows)).ravel())
     neighbours = np.bincount((orders[:, 1:] * rows + orders[:, :-1]).ravel())
     for counts in (places, neighbours[neighbours > 0]):

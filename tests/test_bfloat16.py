@@ -48,6 +48,6 @@ def test_what_it_cannot_do_is_refused(monkeypatch):
             classifier(precision="bfloat16", **settings)
     with pytest.raises(ValueError, match="unknown precision"):
         classifier(precision="half")
-    monkeypatch.setattr("fastnn.trainer.HAS_BFLOAT16", False)
+    monkeypatch.setattr("fastnn._backends.cpu.HAS_BFLOAT16", False)
     with pytest.raises(ValueError, match="this processor lacks"):
         classifier(precision="bfloat16")

@@ -12,7 +12,7 @@ from cases import python
 
 SHUFFLE = """
     from fastnn_kernels.cpu import shuffle
-    print(shuffle.Shuffler(5).shuffle(1).tolist(), "cached" if shuffle._fill.stats.cache_hits else "compiled")
+    print(shuffle.permutation(5, 1).tolist(), "cached" if shuffle._fill.stats.cache_hits else "compiled")
 """
 UPGRADE = ("SHUFFLE_ROUNDS = 3", "SHUFFLE_ROUNDS = 2 + 2")
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, SIMULATED, examples, last_layer
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
-from fastnn_kernels.cpu import routines
-from fastnn_kernels.plan import batching
+from fastnn.model import built
+from fastnn_kernels.cpu import program
+from fastnn_kernels.cpu.schedule import batching
 
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -21,8 +22,10 @@ GENTLE = SGD(0.02, momentum=0.5)
 
 
 def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GENTLE, epochs=2, **fit):
-    if SIMULATED and len(X) * fastnn.Sequential(layers)._built(X.shape[1]).layout.size > SIMULATED_WORK:
+    if SIMULATED and len(X) * built(fastnn.Sequential(layers), X.shape[1]).parameters.size > SIMULATED_WORK:
         pytest.skip("too large for the simulator")
+    if DEVICE == "cuda" and any(isinstance(layer, fastnn.Residual | fastnn.LayerNorm) for layer in layers):
+        pytest.skip("refused on CUDA")
     results = []
     for device in (DEVICE, "numpy"):
         model = fastnn.Sequential(layers, seed=1, dtype=dtype)
@@ -45,7 +48,8 @@ def five_batches(batch_size, inputs, outputs, loss="mse"):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_activation(activation, batch_size, dtype):
     layers = [Dense(19, activation, init="random_uniform"), Dense(3, activation, init="random_uniform")]
-    assert_follows_reference(layers, "huber", *five_batches(batch_size, 5, 3), dtype, batch_size)
+    X, y = five_batches(batch_size, 5, 3)
+    assert_follows_reference(layers, "huber", X, y > 0 if activation == "threshold" else y, dtype, batch_size)
 
 
 @both_dtypes
@@ -107,14 +111,14 @@ def test_narrow_layers_between_wide_ones(batch_size, dtype):
 @pytest.mark.parametrize("batch_size", [1, 4, 9, 12])
 def test_a_layer_of_several_units_stored_by_unit(batch_size):
     layers = [Dense(48, "tanh"), Dense(5, "tanh", l2=0.01), Dense(33)]
-    assert fastnn.Sequential(layers)._built(2).layout.segments[2][0].transposed
+    assert built(fastnn.Sequential(layers), 2).architecture.layout.segments["1.weights"].transposed
     assert_follows_reference(layers, "mse", *examples(batch_size + 2, 2, 33), "float32", batch_size)
 
 
-@pytest.mark.parametrize("body", ["batch norm", "dropout"])
+@pytest.mark.parametrize("body", ["batch norm", "dropout", "residual with batch norm"])
 def test_a_batch_of_many_small_chunks(body, monkeypatch):
     monkeypatch.setattr(batching, "MAX_CHUNK_ROWS", 7)
-    monkeypatch.setattr(routines, "for_training", routines.for_training.__wrapped__)
+    monkeypatch.setattr(program, "for_training", program.for_training.__wrapped__)
     for limit in ("BLOCK_CHUNK_ROWS", "PHASE_CHUNK_ROWS") * (DEVICE == "cuda"):
         monkeypatch.setattr(f"fastnn_kernels.cuda.program.{limit}", 7)
     assert_follows_reference([*BODIES[body], Dense(2)], "mse", *examples(65, 6, 2), "float64", 32)
@@ -130,7 +134,8 @@ def test_the_smallest_shapes(inputs, units, rows):
 widths = st.integers(2, 70)
 hidden_layers = st.one_of(
     st.builds(Dense, widths, st.sampled_from(["relu", "tanh", "identity", "softmax"]), bias=st.booleans()),
-    st.sampled_from([Dropout(0.25), BatchNorm(), Activation("relu"), Activation("gelu")]),
+    st.sampled_from([Dropout(0.25), BatchNorm(), Activation("relu"), Activation("gelu"), fastnn.LayerNorm()]),
+    st.sampled_from([fastnn.Residual([Activation("tanh")]), fastnn.Residual([BatchNorm(), Dropout(0.25)])]),
 )
 
 

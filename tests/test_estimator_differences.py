@@ -1,8 +1,5 @@
 """One test for each row of the table in docs/scikit-learn.md."""
 
-import _thread
-import threading
-
 import numpy as np
 import pytest
 from sklearn.base import clone
@@ -10,6 +7,7 @@ from sklearn.datasets import make_classification
 from sklearn.ensemble import BaggingClassifier
 from sklearn.exceptions import ConvergenceWarning
 
+from cases import interrupted
 from fastnn import DivergenceError, MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -33,8 +31,7 @@ def test_partial_fit_measures_weights_against_all_rows_seen():
 
 def test_ctrl_c_propagates_and_the_estimator_stays_usable():
     estimator = MLPClassifier(max_iter=1, warm_start=True, n_iter_no_change=np.inf).fit(X, y)
-    threading.Timer(0.2, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted(0.2):
         estimator.set_params(max_iter=10**9).fit(X, y)
     assert estimator.set_params(max_iter=1).fit(X, y).score(X, y) > 0.5
 

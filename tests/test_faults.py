@@ -8,12 +8,13 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+from numba.core import event
 from sklearn.datasets import load_iris
 
 import fastnn
 from cases import assert_same_weights, classifier, examples, regressor
-from fastnn import SGD, Adam, BatchNorm, Dense, Dropout, MinMax, Standardize, preparation
-from fastnn_kernels.cpu import interpreter
+from fastnn import SGD, Adam, BatchNorm, Dense, Dropout, MinMax, Standardize
+from fastnn._data.splits import hold_out
 
 reloads = pytest.mark.parametrize("reload", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
 
@@ -90,10 +91,10 @@ def test_a_vector_of_targets_is_a_column(device):
 
 
 def test_validation_on_sorted_labels_has_every_class_on_both_sides():
-    X, y = load_iris(return_X_y=True)
-    data, held_out, _ = preparation.for_fit(classifier().model, "cross_entropy", X, y, None, None, 1 / 3)
-    assert [np.bincount(y[side.subset]).tolist() for side in (data, held_out)] == [[33, 33, 34], [17, 17, 16]]
-    assert not set(data.subset) & set(held_out.subset)
+    y = load_iris().target
+    kept, held = hold_out(len(y), 1 / 3, y, np.random.default_rng(0))
+    assert [sorted(np.bincount(y[side])) for side in (kept, held)] == [[33, 33, 34], [16, 17, 17]]
+    assert not set(kept) & set(held)
 
 
 @pytest.mark.parametrize("scaler", [Standardize(), MinMax()])
@@ -138,7 +139,7 @@ def test_moments_never_turn_subnormal_and_the_callers_float_mode_stays():
     trainer = regressor(batch_size=1)
     trainer.fit(X, y, epochs=1)
     trainer.fit(X * [1, 0], y, epochs=10)
-    means = trainer._descent.network.export(trainer._descent.moments[0])["0.weights"]
+    means = trainer.__getstate__()["optimizer_state"]["moments"][0]["0.weights"]
     assert means[0] != 0 == means[1]
     assert np.finfo(np.float32).tiny / np.float32(4) > 0
 
@@ -150,15 +151,17 @@ def test_many_models_use_no_more_memory_and_compile_nothing():
         for width in widths:
             classifier(Dense(1 + width % 50, "tanh"), BatchNorm(), Dropout(0.1)).fit(X, y, epochs=1)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], interpreter.loop.cache_info().misses
+        return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
     try:
-        before, after = fit_models(range(50)), fit_models(range(500))
+        before = fit_models(range(50))
+        with event.install_recorder("numba:compile") as compiled:
+            after = fit_models(range(500))
     finally:
         tracemalloc.stop()
-    assert after[0] - before[0] < 200_000
-    assert after[1] == before[1]
+    assert after - before < 200_000
+    assert not compiled.buffer
 
 
 def test_divergence_is_not_blamed_on_the_input(device):

@@ -1,12 +1,13 @@
 """Random networks, data and calls, with every buffer against a guard page. FASTNN_FUZZ sets how many networks.
 
-The only outcomes allowed are the reference's result, or the same clear error from both.
+A call on good data gives the reference's result, or one of a few known refusals. On spoilt data both give one error.
 """
 
 import ctypes
 import mmap
 import os
 import pickle
+import re
 import sys
 import threading
 from types import SimpleNamespace
@@ -31,11 +32,14 @@ OPTIMIZERS = [
     fastnn.Adam(0.003, epsilon=0.01),
     fastnn.RMSprop(0.001, epsilon=0.01),
 ]
+# Why a call on good data may be refused.
+REFUSALS = "one row|too few|not fitted yet|first layer must be Dense|layer must be at least|no weights yet|diverged"
+LEAST_SHARE_COMPARED = 0.55
 ALLOCATING = [
-    "fastnn.network",
-    "fastnn.descent",
-    "fastnn._backends.shortcuts",
-    "fastnn_kernels.cpu.workspace",
+    "fastnn._network",
+    "fastnn._training.optimizer_state",
+    "fastnn._backends.online",
+    "fastnn_kernels.cpu.program",
     "fastnn_kernels.cpu.threads",
 ]
 
@@ -54,7 +58,7 @@ def guarded(shape, dtype=np.float64):
 def _guard_pages(monkeypatch):
     for module in ALLOCATING:
         monkeypatch.setattr(f"{module}.aligned_zeros", guarded)
-    for module in ("cpu", "shortcuts"):
+    for module in ("cpu", "online", "loop"):
         monkeypatch.setattr(f"fastnn._backends.{module}.np", SimpleNamespace(**vars(np) | {"empty": guarded}))
     monkeypatch.setattr("fastnn_kernels.cpu.threads._LOCAL", threading.local())
 
@@ -66,11 +70,14 @@ class Dice(np.random.Generator):
     def size(self, most):
         return int((most + 1) ** self.random())
 
-    def layer(self):
+    def layers(self):
         dense = Dense(
             1 + self.size(400), self.pick(*SMOOTH), bias=self.pick(True, True, False), l2=self.pick(0, 0, 0.01)
         )
-        return self.pick(dense, dense, dense, Dropout(0.2), BatchNorm(epsilon=0.1), Activation(self.pick(*SMOOTH)))
+        plain = [Dropout(0.2), BatchNorm(epsilon=0.1), Activation(self.pick(*SMOOTH))]
+        width, norm = 1 + self.size(100), fastnn.LayerNorm(epsilon=0.1)
+        block = [Dense(width), fastnn.Residual([self.pick(norm, *plain), dense, Dense(width)])]
+        return self.pick([dense], [dense], [dense], [dense, norm], block, *([layer] for layer in plain))
 
     def held(self, X):
         """The table as some user might hold it."""
@@ -98,7 +105,8 @@ class Dice(np.random.Generator):
             self.pick(None, None, 0, -2),
             self.pick(*OPTIMIZERS),
         )
-        X, y = self.spoilt(X, y) if self.random() < 0.15 else (self.held(X), y)
+        self.good = self.random() > 0.15
+        X, y = (self.held(X), y) if self.good else self.spoilt(X, y)
         settings = {"sample_weight": weights, "validation": self.pick(None, None, 0.3), "epochs": self.pick(1, 2)}
         return self.pick(
             *[lambda trainer: [*trainer.fit(X, y, **settings).values()]] * 3,
@@ -116,21 +124,27 @@ def outcome(call, trainer):
     try:
         return call(trainer)
     except (ValueError, TypeError) as error:
-        return str(error).partition(":")[0]
+        return str(error).partition(":")[0] if "diverged" in str(error) else str(error)
 
 
-@pytest.mark.parametrize("seed", range(NETWORKS))
-def test_a_random_program(seed, whole_teams):
+@pytest.mark.parametrize("first", range(0, NETWORKS, 40))
+def test_random_programs(first, whole_teams):
+    compared = [same for seed in range(first, first + 40) for same in calls_compared(seed)]
+    assert np.mean(compared) > LEAST_SHARE_COMPARED
+
+
+def calls_compared(seed):
+    """For each call of a random program, whether it gave a result."""
     dice = Dice(np.random.PCG64(seed))
     loss, inputs = dice.pick(*LOSSES), dice.size(400)
     outputs, scaler = (
         dice.size(60) + (loss == "cross_entropy"),
         dice.pick([], [], [fastnn.Standardize()], [fastnn.MinMax()]),
     )
-    layers = [*scaler, *(dice.layer() for _ in range(dice.integers(4))), last_layer(loss, outputs)]
+    layers = [*scaler, *(layer for _ in range(dice.integers(4)) for layer in dice.layers()), last_layer(loss, outputs)]
     settings = {"batch_size": dice.pick(None, 1 + dice.size(40), 1 + dice.size(1200)), "threads": dice.pick(1, 2, 3)}
     settings |= {"optimizer": dice.pick(*OPTIMIZERS), "shuffle": dice.pick(True, False, "blocks")}
-    if not any(isinstance(layer, BatchNorm) for layer in layers) and dice.random() < 0.15:
+    if not any(layer.needs_batches for layer in layers) and dice.random() < 0.15:
         settings["batch_size"] = 1
 
     def trainer(dtype, **placement):
@@ -142,10 +156,14 @@ def test_a_random_program(seed, whole_teams):
         call = dice.call(inputs, outputs, loss)
         got, expected, rough = (outcome(call, each) for each in (ours, reference, single))
         assert isinstance(rough, str) or all(np.isfinite(part).all() for part in rough)
+        yield not isinstance(expected, str)
         if isinstance(expected, str):
-            assert got == expected
+            assert got == expected, seed
+            assert not dice.good or re.search(REFUSALS, expected), seed
             continue
         assert not isinstance(got, str)
         for part, expected_part in zip(got, expected, strict=True):
             assert np.isfinite(part).all()
-            np.testing.assert_allclose(part, expected_part, rtol=0, atol=1e-6 * max(1, np.abs(expected_part).max()))
+            np.testing.assert_allclose(
+                part, expected_part, rtol=0, atol=1e-6 * max(1, np.abs(expected_part).max()), err_msg=f"seed {seed}"
+            )

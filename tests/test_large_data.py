@@ -36,7 +36,7 @@ def test_blocks_read_long_runs_and_mix_a_sorted_file(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 200)
     y = np.arange(60_003) // 12_001
     X = mapped(np.eye(5)[y] + 0.4 * np.random.default_rng(0).normal(size=(len(y), 5)), tmp_path)
-    order = blocks.BlockOrder(X, None, 7).order
+    order = blocks.BlockOrder(X, None, 7).positions
     assert (np.sort(order) == np.arange(len(y))).all()
     assert len(np.unique(order[:9000] // 40)) <= blocks.WINDOW_BLOCKS
 

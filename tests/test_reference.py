@@ -5,8 +5,10 @@ import pytest
 
 import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, examples, last_layer
-from fastnn import Dense, losses, preparation
-from fastnn._backends.reference.engine import Draw
+from fastnn import Dense
+from fastnn._training import preparation
+from fastnn._training.options import Options
+from fastnn.trainer import loss_of
 
 STEP = 1e-6
 
@@ -14,28 +16,25 @@ STEP = 1e-6
 def assert_matches_finite_differences(layers, loss):
     rng = np.random.default_rng(0)
     model = fastnn.Sequential(layers, seed=0, dtype="float64")
-    data, network = preparation.examples(model, loss, *examples(9, 5, 3, loss), rng.uniform(0, 2, 9))
-    network.set_statistics(preparation.missing_statistics(network, data))
-    by_stage = network.layout.views(network.parameters)
-    for arrays in by_stage:
-        for array in arrays[:2]:
-            array += rng.normal(0, 0.1, array.shape)
+    loss, given = loss_of(fastnn.Trainer(model, loss, "sgd")), examples(9, 5, 3, loss)
+    data, network = preparation.examples(model, loss, *given, rng.uniform(0, 2, 9))
+    data, _ = preparation.Split(data, None, loss, Options(epochs=1), 0, classes=3).fitted(network)
 
     def evaluate():
-        engine, objective = network.backend("numpy").open(network.scaled(data)), losses.objective(loss, 3)
-        return engine.loss_and_gradients(np.arange(9), objective, Draw(5, 0))
+        return network.backend("numpy").open(data).loss_and_gradients(np.arange(9), loss.objective(3), (5, 0))
 
+    for parameter in evaluate()[1]:
+        network.arrays[parameter.name] += rng.normal(0, 0.1, parameter.shape)
     checked = 0
-    for arrays, gradients in zip(by_stage, evaluate()[1], strict=True):
-        for array, gradient in zip(arrays, gradients, strict=False):
-            direction = rng.normal(size=array.shape)
-            array += STEP * direction
-            above = evaluate()[0]
-            array -= 2 * STEP * direction
-            below = evaluate()[0]
-            array += STEP * direction
-            assert (gradient * direction).sum() == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-8)
-            checked += 1
+    for parameter, gradient in evaluate()[1].items():
+        array, direction = network.arrays[parameter.name], rng.normal(size=parameter.shape)
+        array += STEP * direction
+        above = evaluate()[0]
+        array -= 2 * STEP * direction
+        below = evaluate()[0]
+        array += STEP * direction
+        assert (gradient * direction).sum() == pytest.approx((above - below) / (2 * STEP), rel=1e-5, abs=1e-8)
+        checked += 1
     assert checked >= 2
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 import os
@@ -6,6 +7,8 @@ import signal
 import struct
 import subprocess
 import sys
+import warnings
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -79,7 +82,7 @@ def test_every_copy_trains_on_as_the_original(copied, epochs_before, tmp_path):
 
 
 def test_column_names_are_kept_as_text(tmp_path):
-    frame = pd.DataFrame(X, columns=["type", "tensor", '"}', "é\n", "\ud800"], dtype=object).astype(float)
+    frame = pd.DataFrame(X, columns=pd.Index(["type", "tensor", '"}', "é\n", "\ud800"], object))
     (trainer := rich_trainer()).fit(frame, Y, epochs=1)
     trainer.model.save(tmp_path / "model")
     loaded = fastnn.load(tmp_path / "model")
@@ -133,14 +136,22 @@ def test_a_killed_save_leaves_the_earlier_file(tmp_path):
 
 
 def rewritten(checkpoint, change):
+    """With a checksum that matches, so that only the checks of the contents can refuse it."""
     with safetensors.safe_open(checkpoint, "numpy") as file:
-        metadata = file.metadata()
-    tree, tensors = json.loads(metadata["fastnn"]), safetensors.numpy.load_file(checkpoint)
+        tree, tensors = json.loads(file.metadata()["fastnn"]), safetensors.numpy.load_file(checkpoint)
     change(tree, tensors)
-    safetensors.numpy.save_file(
-        tensors, path := checkpoint.with_name("changed"), metadata | {"fastnn": json.dumps(tree)}
-    )
+    content = b"".join([json.dumps(tree).encode(), *(tensors[name].tobytes() for name in sorted(tensors))])
+    metadata = {"fastnn": json.dumps(tree), "crc32": f"{zlib.crc32(content):08x}"}
+    safetensors.numpy.save_file(tensors, path := checkpoint.with_name("changed"), metadata)
     return path
+
+
+def test_the_checksum_refuses_what_nothing_else_can(checkpoint):
+    bias = safetensors.numpy.load_file(checkpoint)["model/arrays/1.bias"].tobytes()
+    (path := checkpoint.with_name("bit")).write_bytes(checkpoint.read_bytes().replace(bias, bytes(len(bias))))
+    with pytest.raises(ValueError, match="checksum"):
+        Trainer.load(path)
+    assert Trainer.load(rewritten(checkpoint, lambda tree, tensors: None)).epochs_trained == 1
 
 
 @pytest.mark.parametrize(
@@ -152,9 +163,10 @@ def rewritten(checkpoint, change):
         (lambda tree, _: tree["model"]["layers"][1].update(type="Popen"), "inconsistent"),
         (lambda tree, _: tree["model"]["layers"].extend([{"type": "Dropout", "rate": 0}] * 20_000), "last layer"),
         (lambda tree, _: tree["model"]["arrays"].pop("1.bias"), "'1.bias' is missing"),
-        (lambda tree, _: tree["descent"].update(steps=10**30), "steps"),
+        (lambda tree, _: tree["optimizer_state"].update(steps=10**30), "steps"),
         (lambda _, tensors: tensors["model/arrays/1.bias"].fill(np.nan), "NaN"),
-        (lambda _, tensors: tensors["model/arrays/1.bias"].fill(1), "checksum"),
+        (lambda _, tensors: tensors["model/arrays/3.variance"].fill(-1), "negative"),
+        (lambda tree, _: tree["model"].update(split_rows=-1), "split_rows"),
     ],
 )
 def test_an_inconsistent_file_is_refused_by_name(checkpoint, change, cause):
@@ -204,7 +216,10 @@ def test_a_damaged_description_is_refused_or_harmless(checkpoint, data):
         node[key] = data.draw(st.sampled_from([None, -1, 0, 2**40, 10**400, 1e308, "", "S9999999999", [], {}, [[1]]]))
 
     try:
-        model = Trainer.load(rewritten(checkpoint, change)).model
+        trainer = Trainer.load(rewritten(checkpoint, change))
     except ValueError:
         return
-    assert_same_weights(model, fastnn.load(checkpoint))
+    assert_same_weights(trainer.model, fastnn.load(checkpoint))
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(fastnn.DivergenceError):
+        trainer.fit(X, Y, epochs=1)
+    assert np.isfinite(trainer.model.predict(X)).all()

@@ -1,7 +1,5 @@
-import _thread
 import copy
 import pickle
-import threading
 import tracemalloc
 
 import matplotlib
@@ -14,7 +12,7 @@ from sklearn import metrics
 from sklearn.datasets import load_iris
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
-from cases import assert_same_weights, classifier, examples, last_layer, regressor
+from cases import assert_same_weights, classifier, examples, interrupted, last_layer, regressor
 from fastnn import (
     SGD,
     BatchNorm,
@@ -93,9 +91,11 @@ def test_results_do_not_depend_on_threads():
 
 
 def test_the_longest_fits_start_first(monkeypatch):
-    widths, open_session = [], cpu.Engine.open
+    widths, open_session = [], cpu.Backend.open
     monkeypatch.setattr(
-        cpu.Engine, "open", lambda self, *data: widths.append(self.layout.width(1)) or open_session(self, *data)
+        cpu.Backend,
+        "open",
+        lambda self, *data: widths.append(self.architecture.taps[1].width) or open_session(self, *data),
     )
     grid_search(build, {"units": [20, 90, 50]}, X, y, folds=2, epochs=1, threads=1)
     assert list(dict.fromkeys(widths)) == [90, 50, 20]
@@ -183,8 +183,7 @@ def test_bad_arguments(arguments, message):
 
 def test_ctrl_c_and_a_failing_scorer_stop_every_fit():
     """Either search would run for hours."""
-    threading.Timer(0.3, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted(0.3):
         grid_search(build, {"units": [5, 6]}, X, y, epochs=10**8, threads=3)
     with pytest.raises(ZeroDivisionError):
         cross_validate(build(), X, y, folds=FOLDS * 1000, epochs=20_000, threads=3, scoring=lambda *_: 1 / 0)

@@ -12,7 +12,7 @@ import scipy.sparse
 import fastnn
 from cases import ACTIVATIONS, BODIES, assert_same_weights, classifier, examples, regressor
 from fastnn import Dense, Standardize, TargetScale
-from fastnn._backends import shortcuts
+from fastnn._backends import online
 
 NETWORKS = {
     **{name: [*body, Dense(3)] for name, body in BODIES.items()},
@@ -25,7 +25,7 @@ X = 0.3 * X * np.linspace(0.5, 2, 17)
 
 def trained(name, dtype):
     trainer = regressor(*NETWORKS[name], dtype=dtype)
-    trainer.fit(X, 5 * Y + 2, epochs=2)
+    trainer.fit(X, Y > 0 if name == "threshold" else 5 * Y + 2, epochs=2)
     return trainer.model
 
 
@@ -93,6 +93,14 @@ def test_many_rows_need_their_result_and_a_constant():
         assert peak < result.nbytes + allowance
 
 
+def spied(method, answered):
+    def call(*arguments):
+        answered.append((result := method(*arguments)) is not None)
+        return result
+
+    return call
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 def test_the_shortcuts_give_the_bits_of_the_long_way(rows, monkeypatch):
     labels = np.arange(len(X)) % 3
@@ -106,9 +114,15 @@ def test_the_shortcuts_give_the_bits_of_the_long_way(rows, monkeypatch):
             seen += [*trainer.model.predict(X[-1:])[0], *estimator.predict_proba(X[-1:])[0]]
         return seen, trainer.model.get_weights() + estimator.coefs_
 
-    short = stream()
-    monkeypatch.setattr(shortcuts, "MOST_ELEMENTS", 0)
+    answered = []
+    for kind, method in ((online.Stepper, "step"), (online.RowPredictor, "predict")):
+        monkeypatch.setattr(kind, method, spied(getattr(kind, method), answered))
+    short, calls = stream(), 30 // rows
+    assert sum(answered) == 4 * calls - 2  # all but the first update of each
+    monkeypatch.setattr(online, "MOST_ELEMENTS", 0)
+    answered.clear()
     long = stream()
+    assert not any(answered)
     np.testing.assert_allclose(short[0], long[0], rtol=1e-14)
     assert_same_weights(short[1], long[1])
 

@@ -1,6 +1,5 @@
 import itertools
 import multiprocessing
-import signal
 import sys
 import threading
 import time
@@ -10,11 +9,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from cases import BODIES, assert_same_weights, classifier, examples, needs_bfloat16, python
+from cases import BODIES, assert_same_weights, classifier, examples, interrupted, needs_bfloat16, python
 from fastnn import Dense
+from fastnn._backends.cpu import CompiledLoop
 from fastnn_kernels.cpu import threads
 from fastnn_kernels.cpu.pacing import Pacer
-from fastnn_kernels.cpu.workspace import Workspace
 
 
 def trained(body="dropout", batch_size=50, threads=2, dtype="float32"):
@@ -25,7 +24,7 @@ def trained(body="dropout", batch_size=50, threads=2, dtype="float32"):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("batch_size", [7, 50, 270, 2500])
-@pytest.mark.parametrize("body", ["dropout", "batch norm", "narrow", "penalties"])
+@pytest.mark.parametrize("body", ["dropout", "batch norm", "narrow", "penalties", "residual"])
 def test_one_seed_gives_the_same_bits_on_any_team(body, batch_size, dtype, whole_teams):
     history, weights = trained(body, batch_size, 1, dtype)
     for size in (2, 3):
@@ -114,14 +113,14 @@ def test_ctrl_c_on_any_line_leaves_whole_epochs(whole_teams):
 
 
 def test_a_member_that_fails_does_not_hang_its_team(whole_teams, monkeypatch):
-    run = Workspace._run
+    run = CompiledLoop._work
 
     def fail_in_a_worker(*arguments):
         if threading.current_thread() is not threading.main_thread():
             raise MemoryError
-        run(*arguments)
+        return run(*arguments)
 
-    monkeypatch.setattr(Workspace, "_run", fail_in_a_worker)
+    monkeypatch.setattr(CompiledLoop, "_work", fail_in_a_worker)
     with pytest.raises(MemoryError):
         trained()
 
@@ -133,8 +132,7 @@ def test_ctrl_c_ends_the_epoch_under_way_and_undoes_it(batch_size):
     X, y = np.broadcast_to(np.float32(1), (2_000_000, 2)), np.zeros(2_000_000, np.int8)
     trainer.fit(X[:4], y[:4], epochs=1)
     before = trainer.model.get_weights()
-    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted(0.5):
         trainer.fit(X, y, epochs=1)
     time.sleep(0.05)  # a member that was still running would write
     assert_same_weights(trainer.model, before)

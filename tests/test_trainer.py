@@ -9,8 +9,9 @@ from sklearn import datasets, metrics
 
 import fastnn
 from cases import assert_same_weights, classifier, examples, last_layer, regressor
-from fastnn import SGD, Adam, Dense, DivergenceError, Standardize, TargetScale, progress
+from fastnn import SGD, Adam, Dense, DivergenceError, Standardize, TargetScale
 from fastnn._data.splits import hold_out
+from fastnn._training import progress
 
 
 def one_neuron(rate, device):
@@ -27,13 +28,13 @@ def test_a_neuron_worked_by_hand(device):
     assert trainer.model.get_weights()[0].ravel() == pytest.approx([5.079998, 6.439997], abs=1e-6)
 
 
-def test_divergence_names_the_epoch_and_goes_back_to_the_one_before(device):
-    trainer, epochs = one_neuron(1, device), []
+def test_divergence_names_the_epoch_and_goes_back_to_the_best_state(device):
+    trainer, epochs = one_neuron(lambda step: np.where(step < 3, 0.01, 1), device), []
     with pytest.raises(DivergenceError, match="learning rate") as raised:
         trainer.fit([[3, 4]], [41], epochs=50, callbacks=[epochs.append])
     assert f"epoch {len(epochs) + 1}:" in str(raised.value)
-    shorter = one_neuron(1, device)
-    shorter.fit([[3, 4]], [41], epochs=len(epochs))
+    shorter = one_neuron(0.01, device)
+    shorter.fit([[3, 4]], [41], epochs=3)
     assert_same_weights(trainer.model, shorter.model)
 
 
@@ -85,7 +86,7 @@ def test_a_weight_of_two_doubles_a_rows_pull(batch_size, device):
     assert_same_weights(weighted.model, faster.model)
 
 
-@pytest.mark.parametrize(("class_weight", "by_class"), [({2: 3}, [1, 1, 3]), ("balanced", [0.5, 1.5, 3])])
+@pytest.mark.parametrize(("class_weight", "by_class"), [({2: 3}, [1, 1, 3]), ("balanced", [12 / 15, 12 / 13, 12 / 8])])
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_class_weights_multiply_sample_weights(class_weight, by_class, one_hot):
     X, y, weights = examples(9, 2, 3)[0], np.repeat([0, 1, 2], [6, 2, 1]), np.arange(9.0)

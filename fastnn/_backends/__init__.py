@@ -16,4 +16,4 @@ def backend_class(device: str) -> type[Backend]:
 @functools.cache
 def _imported(module: str) -> type[Backend]:
     """On first use, so that one device's libraries cost nothing to another's users."""
-    return importlib.import_module(f"{__name__}.{module}").Engine
+    return importlib.import_module(f"{__name__}.{module}").Backend

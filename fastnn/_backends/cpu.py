@@ -1,143 +1,291 @@
 """The compiled CPU engine behind the backend protocol."""
 
+import ctypes
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastnn_kernels.cpu import routines
+from fastnn_kernels.cpu import epochs, program
 from fastnn_kernels.cpu import threads as teams
-from fastnn_kernels.cpu.job import SparseRows, Table
-from fastnn_kernels.cpu.routines import Routine, address
-from fastnn_kernels.cpu.shuffle import Shuffler
-from fastnn_kernels.cpu.workspace import Workspace, table
-from fastnn_kernels.plan.layout import Layout
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.cpu.job import UserArray
+from fastnn_kernels.cpu.program import Program, Workspace
+from fastnn_kernels.cpu.schedule import batching
+from fastnn_kernels.cpu.schedule.instructions import rule_record
+from fastnn_kernels.cpu.shuffle import LANES, permutation
+from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
+from fastnn_kernels.formulas.hashing import shuffle_grid
+from fastnn_kernels.graph.steps import Objective
+from fastnn_kernels.graph.tensors import Tensor
+from fastnn_kernels.memory import LINE_BYTES, address, structure
 
-from .._data.sparse import SparseTable
-from .host import HostEngine, require_host
-from .protocol import Dataset, Pass, Trained
-from .work import serve_on_cores
+from .._architecture import Architecture
+from .._ranks import Ranks
+from . import loop, protocol
+from .protocol import Dataset, Plan, Report, Run, require_host
 
-TASK_FLOPS = 5e7  # a task of inference: long enough to pay for a thread, short enough to balance
-KEPT_TRAINING_WORKSPACES = 4
+SLICE_FLOPS = 5e7  # of inference: long enough to pay for a thread, short enough to balance
+KEPT_PROGRAMS = 6  # of a network, with their workspaces
 
 
-class Engine(HostEngine):
+class Backend(protocol.Backend):
     """Keeps a network's workspaces from call to call."""
 
-    serve_together = staticmethod(serve_on_cores)
+    def __init__(self, architecture: Architecture, parameters: np.ndarray, device: str) -> None:
+        super().__init__(architecture, parameters, device)
+        self._idle: dict[Program, list[Workspace]] = defaultdict(list)
+        self.idle_slots: list[np.ndarray] = []
 
-    def __init__(self, layout: Layout, parameters: np.ndarray) -> None:
-        super().__init__(layout, parameters)
-        self.training_workspace = functools.lru_cache(KEPT_TRAINING_WORKSPACES)(
-            functools.partial(Workspace, parameters=parameters)
-        )
-        self._idle: dict[Hashable, list[Workspace]] = defaultdict(list)
+    @staticmethod
+    def check_precision(precision: str) -> None:
+        if precision != "bfloat16":
+            protocol.Backend.check_precision(precision)
+        if not HAS_BFLOAT16:
+            raise ValueError('precision="bfloat16" needs AVX-512 BF16, which this processor lacks; use precision=None')
 
     def open(self, data: Dataset, beside: Any = None) -> "Session":
-        require_host(data)
         return Session(self, data)
 
-    def borrow(self, make_routine: Callable[..., Routine], *purpose: Any) -> Workspace:
-        """A workspace for inference that no other thread has, until it is given back."""
-        idle = teams.take(self._idle[make_routine, *purpose])
-        return idle or Workspace(make_routine(self.layout, *purpose), self.parameters)
+    def loop(self, ranks: Ranks) -> loop.Loop:
+        if ranks.size == 1:
+            return CompiledLoop(self)
+        from .mpi import RankLoop  # which imports MPI
 
-    def give_back(self, workspace: Workspace, *key: Hashable) -> None:
-        self._idle[key].append(workspace)
+        return RankLoop(self, ranks)
+
+    def predictor(self, scalings: Any) -> Any:
+        from .online import RowPredictor
+
+        return RowPredictor(self, scalings)
+
+    def stepper(self, *arguments: Any) -> Any:
+        from .online import Stepper
+
+        return Stepper(self, *arguments)
+
+    def borrow(self, program: Program) -> Workspace:
+        """A workspace that no other thread has, until it is given back."""
+        return teams.take(self._idle.get(program, [])) or Workspace(program, self.parameters)
+
+    def give_back(self, workspace: Workspace) -> None:
+        if workspace.program not in self._idle and len(self._idle) >= KEPT_PROGRAMS:
+            self._idle.clear()
+        self._idle[workspace.program].append(workspace)
+
+    @staticmethod
+    def share_out(
+        starts: Sequence[Callable[[], Run]],
+        complete: Callable[[list[Run], int | None], None],
+        threads: int | None,
+        cancel: Callable[[], None],
+    ) -> None:
+        """One run to a core. An exception in any of them cancels them all."""
+        threads = threads or teams.available_threads()
+        pending, size = list(reversed(starts)), min(threads, len(starts))
+
+        def member(_: int) -> None:
+            while start := teams.take(pending):
+                complete([start()], threads // size)
+
+        def stop() -> None:
+            pending.clear()
+            cancel()
+
+        teams.run_team(size, member, stop)
+
+
+def state_record(parameters: np.ndarray, state: Any, slots: np.ndarray) -> epochs.State:
+    sizes = parameters.nbytes, address(state.buffer), state.used.nbytes, LINE_BYTES, parameters.itemsize == 8
+    return epochs.State(address(parameters), *sizes, address(slots), slots.strides[0])
 
 
 class Session:
-    def __init__(self, engine: Engine, data: Dataset) -> None:
-        self._engine, self._data, self._form = engine, data, data.form
-        self._tables: dict[str, Any] = {"row_weights": address(data.weights), "order": address(data.subset)}
-        if isinstance(data.features, SparseTable):
-            self._tables["sparse"] = SparseRows(*map(address, data.features[:3]))
-        elif isinstance(data.features, np.ndarray):
-            self._tables["features"] = table(data.features, *data.feature_scaling or ())
-        if self._form.labels:
-            self._tables["labels"] = address(data.targets)
+    """It builds every job on its rows."""
+
+    _repeated: Any = (None,)
+
+    def __init__(self, backend: Backend, data: Dataset) -> None:
+        require_host(data)
+        self.backend, self.data, self.rows, self.form = backend, data, data.rows, data.form
+        self.architecture, self.entries = backend.architecture, data.entries()
+        self._weights = None if data.weights is None else np.require(data.weights, self.architecture.dtype, ["C", "A"])
+        self._fields: dict[str, Any] = {"row_weights": address(self._weights), "order": address(self.entries)}
+        if self.form.sparse:
+            self._fields["sparse"] = tuple(map(address, data.features[:3]))
+        else:
+            self._fields["features"] = UserArray.of(data.features, data.feature_scaling)
+        if self.form.labels:
+            self._fields["labels"] = address(data.targets)
         elif data.targets is not None:
-            self._tables["targets"] = table(data.targets, *data.target_scaling or ())
-        self._prepared_for: Hashable = None
+            self._fields["targets"] = UserArray.of(data.targets, data.target_scaling)
 
-    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
-        self._load(plan, plan.largest_batch(self._data.rows))
-        routine = self._workspace.routine
-        ticks = range(plan.batches * routine.sweeps * routine.batching.chunks)
-        total = self._workspace.run_shared(self._job, ticks, lambda: threads or self._cores, report, holding=self)
-        return self._engine.outcome(total / self._data.rows, plan)
+    def job(self, workspace: Workspace, outputs: np.ndarray | None = None) -> Any:
+        """On all the rows as one batch."""
+        rows = self.data.rows
+        job = workspace.job(rows, 1, rows, -(-rows // workspace.program.batching.chunk_rows), **self._fields)
+        if outputs is not None:
+            job.outputs = UserArray.of(outputs, self.data.target_scaling)
+        return job
 
-    def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
-        layout, rows, scaling = self._engine.layout, self._data.rows, self._data.target_scaling
-        outputs = np.empty((rows, 0 if depth is None else layout.width(depth)), np.float64 if scaling else layout.dtype)
-        key = (routines.for_inference, self._form, depth, objective)
-        return outputs, self._run_tasks(key, table(outputs, *scaling or ()), outputs, threads) / rows
+    def training_program(self, plan: Plan, batch_rows: int, exchanged: bool = False) -> Program:
+        form = self.form._replace(bfloat16=True) if plan.precision else self.form
+        return program.for_training(self.architecture.training, form, plan.objective, batch_rows, exchanged)
+
+    def training_job(self, workspace: Workspace, plan: Plan, state: Any) -> Any:
+        """For the plan's first epoch, with the rows in their own order."""
+        parameters, counters = self.backend.parameters, state.counters
+        to_moments = (address(state.buffer) + LINE_BYTES - address(parameters)) // parameters.itemsize
+        job = self.job(workspace)
+        job.optimizer = rule_record(plan.rule, to_moments, parameters.size)
+        job.batches, job.batch_rows, job.chunks = plan.batches, plan.batch_rows, workspace.program.batching.chunks
+        job.rates, job.rate_step = address(plan.rates), len(plan.rates) > 1
+        job.first_step, job.noise_key = counters.steps, counters.noise_key
+        return job
+
+    def order(self, plan: Plan, state: Any) -> np.ndarray:
+        """The entries of the plan's first epoch."""
+        if plan.shuffle is False:
+            return self.data.row_numbers if self.entries is None else self.entries
+        drawn = plan.shuffle is True
+        positions = permutation(self.data.rows, protocol.shuffle_key(state.counters)) if drawn else plan.shuffle[0]  # type: ignore[index]
+        return positions if self.entries is None else self.entries[positions]
+
+    def calibration_program(self) -> Program:
+        graph = self.architecture.calibration
+        assert graph is not None
+        return program.for_calibration(graph, self.form, batching.for_measuring(graph, self.form, self.data.rows))
+
+    def measuring_program(self, objective: Objective) -> Program:
+        graph = self.architecture.inference
+        cut = batching.for_measuring(graph, self.form, self.rows)
+        return program.for_measuring(graph, self.form, objective, cut)
+
+    def train(self, plan: Plan, state: Any, threads: int | None, report: Report) -> tuple[float, bool]:
+        if plan is not self._repeated[0]:  # L-BFGS asks for one plan again and again
+            workspace = self.backend.borrow(self.training_program(plan, plan.largest_batch(self.rows)))
+            self._repeated = plan, workspace, self.training_job(workspace, plan, state)
+        _, workspace, job = self._repeated
+        job.first_step, job.order = state.counters.steps, address(order := self.order(plan, state))
+        return self._run(workspace, job, threads, order) / self.rows, self.backend.is_finite(state)
+
+    def calibrate(self, threads: int | None) -> None:
+        workspace = self.backend.borrow(self.calibration_program())
+        self._run(workspace, self.job(workspace), threads, None)
+        self.backend.give_back(workspace)
+
+    def _run(self, workspace: Workspace, job: Any, threads: int | None, holding: object) -> float:
+        ticks = range(job.batches * job.sweeps * job.chunks)
+        return workspace.run_shared(job, ticks, lambda: threads or teams.available_threads(), holding=(self, holding))
+
+    def infer(
+        self, output: Tensor | None, objective: Objective | None, threads: int | None
+    ) -> tuple[np.ndarray, float]:
+        rows, scaling = self.data.rows, self.data.target_scaling
+        outputs = np.empty((rows, output.width if output else 0), np.float64 if scaling else self.architecture.dtype)
+        steps = program.for_inference(self.architecture.inference, self.form, output, objective)
+        return outputs, self._run_apart(steps, outputs, threads) / rows
 
     def differentiate(self, threads: int | None) -> np.ndarray:
-        layout, rows = self._engine.layout, self._data.rows
-        outputs = np.empty((rows, layout.width(len(layout.stages)), layout.inputs), layout.dtype)
-        self._run_tasks((routines.for_derivatives, self._form), table(outputs.reshape(rows, -1)), outputs, threads)
+        outputs = np.zeros((self.rows, self.architecture.outputs, self.architecture.inputs), self.architecture.dtype)
+        if steps := program.for_derivatives(self.architecture.inference, self.form):
+            self._run_apart(steps, outputs.reshape(self.rows, -1), threads)
         return outputs
 
-    def _run_tasks(self, key: tuple[Any, ...], outputs: Table, holding: object, threads: int | None) -> float:
-        """Tasks are cut by size alone and summed in order, so the loss is the same on any number of threads."""
-        engine, rows = self._engine, self._data.rows
-        first = engine.borrow(*key)
-        chunks = -(-rows // first.routine.batching.chunk_rows)
-        task_chunks = max(1, int(TASK_FLOPS / first.routine.tick_flops))
-        pending, losses = list(range(0, chunks, task_chunks))[::-1], {}
+    def _run_apart(self, steps: Program, outputs: np.ndarray, threads: int | None) -> float:
+        """Threads take slices of the rows, cut by size alone and summed in order, so the loss is the same on any."""
+        rows = self.data.rows
+        chunks, slice_chunks = -(-rows // steps.batching.chunk_rows), max(1, int(SLICE_FLOPS / steps.tick_flops))
+        pending, losses = list(range(0, chunks, slice_chunks))[::-1], {}
 
-        def work(member: int, holding: object = holding) -> None:
-            workspace = engine.borrow(*key) if member else first
-            job = workspace.job(rows, 1, rows, chunks, **self._tables, outputs=outputs)
+        def work(member: int) -> None:
+            workspace = self.backend.borrow(steps)
+            job = self.job(workspace, outputs)
             while (start := teams.take(pending)) is not None:
-                losses[start] = workspace.run_alone(job, start, min(chunks, start + task_chunks))
-            engine.give_back(workspace, *key)
+                losses[start] = workspace.run_alone(job, start, min(chunks, start + slice_chunks))
+            self.backend.give_back(workspace)
 
-        teams.run_team(min(len(pending), threads or self._cores) if len(pending) > 1 else 1, work, pending.clear)
+        if len(pending) == 1:
+            work(0)
+        else:
+            teams.run_team(min(len(pending), threads or teams.available_threads()), work, pending.clear)
         return sum(losses[start] for start in sorted(losses))
+
+
+class CompiledLoop(loop.Loop):
+    """Whole epochs, with all that is decided between them, run in compiled code and without the GIL."""
+
+    backend: Backend
+    _prepared_for: Any = None
+    _workspaces: Sequence[Workspace] = ()
+
+    @classmethod
+    def advance(cls, requests: Sequence[Any], threads: int | None) -> None:
+        for each, plan, report in requests:
+            each.run(plan, threads, report)
+
+    def run(self, plan: Plan, threads: int | None, report: Report) -> None:
+        if (shape := (*plan[1:5], plan.precision, plan.shuffle is False)) != self._prepared_for:
+            self._prepare(plan)
+            self._prepared_for = shape
+        request, self.losses = self._request, np.empty((plan.epochs, 2))
+        request.rates, request.losses, self._jobs[0].rate_step = (
+            *map(address, (plan.rates, self.losses)),
+            len(plan.rates) > 1,
+        )
+        request.shuffle_grid = shuffle_grid(self.rows) if plan.shuffle is True else (0, 0)
+        request.positions = 0 if isinstance(plan.shuffle, bool) else address(plan.shuffle)
+        work, training = functools.partial(self._work, plan), self._workspaces[0]
+        training.program.pacer.run(
+            work, range(plan.epochs * request.epoch_ticks), training.flags, lambda: threads or self._cores, report
+        )
+
+    def _work(self, holding: Plan, member: int, size: int, first: int, stop: int) -> bool:
+        return epochs.advance(ctypes.addressof(self._request), teams.spare(), member, size, first, stop)
 
     @functools.cached_property
     def _cores(self) -> int:
         return teams.available_threads()
 
-    @functools.cached_property
-    def _shuffler(self) -> Shuffler:
-        return Shuffler(self._data.rows, self._data.subset)
+    def _prepare(self, plan: Plan) -> None:
+        """Between the requests of a run, usually only the rates and the order change."""
+        self._give_back()
+        training, borrow = self.training, self.backend.borrow
+        first = borrow(training.training_program(plan, plan.largest_batch(self.rows)))
+        passes = {0: (first, training.training_job(first, plan, self.state))}
+        if self.calibrates:
+            passes[1] = (workspace := borrow(self.calibration.calibration_program())), self.calibration.job(workspace)
+        if self.measuring:
+            passes[2] = (
+                (workspace := borrow(self.measuring.measuring_program(plan.objective))),
+                self.measuring.job(workspace),
+            )
+        self._workspaces, self._jobs = zip(*passes.values(), strict=True)
 
-    def _load(self, plan: Pass, batch_rows: int, *, exchanged: bool = False) -> None:
-        """Makes `_job` this pass. An exchanged one is run a batch at a time, each a run of `_shuffler.order`."""
-        # Between the epochs of a fit, usually only the step, the rates and the order change.
-        ordered = exchanged or plan.order is not None
-        shape = (plan.objective, plan.rule, plan.bfloat16, id(plan.moments), plan.batch_rows, len(plan.rates), ordered)
-        if shape != self._prepared_for:
-            self._prepare(plan, batch_rows, ordered, exchanged)
-            self._prepared_for = shape
-        if isinstance(plan.order, int):
-            self._shuffler.shuffle(plan.order)
-        elif ordered:
-            rows = self._data.subset if plan.order is None else plan.order
-            self._shuffler.order[:] = np.arange(self._data.rows) if rows is None else rows
-        self._rates[:], self._job["first_step"] = plan.rates, plan.first_step
+        state = state_record(self.backend.parameters, self.state, self.slots)
+        self._request = request = structure(epochs.Epochs)(state, ctypes.addressof(self.stopping))
+        flags = address(first.flags)
+        for index, (workspace, job) in passes.items():
+            workspace.tallies.fill(0)
+            job.flags, request.jobs[index] = flags, ctypes.addressof(job)
+            request.ticks[index] = job.batches * job.sweeps * job.chunks
+            request.costs[index] = max(1, round(workspace.program.tick_flops / first.program.tick_flops))
+            request.epoch_ticks += request.ticks[index] * request.costs[index]
+        if plan.shuffle is not False:
+            self._order = np.empty(self.rows + LANES, np.int64)
+            self._jobs[0].order, request.rows = address(self._order), address(training.entries)
 
-    def _prepare(self, plan: Pass, batch_rows: int, ordered: bool, exchanged: bool) -> None:
-        form = self._form._replace(bfloat16=plan.bfloat16)
-        routine = routines.for_training(self._engine.layout, form, plan.objective, batch_rows, exchanged)
-        self._workspace = workspace = self._engine.training_workspace(routine)
-        self._rates, self._moments = np.empty(len(plan.rates)), plan.moments
-        tables = self._tables | {"order": address(self._shuffler.order)} if ordered else self._tables
-        self._job = workspace.job(
-            self._data.rows,
-            1 if exchanged else plan.batches,
-            plan.batch_rows,
-            routine.batching.chunks,
-            **tables,
-            optimizer=workspace.optimizer(plan.rule, plan.moments),
-            rates=address(self._rates),
-            rate_step=len(plan.rates) > 1,
-            noise_key=plan.noise_key,
-        )
+    def new_slots(self, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+        idle = teams.take(self.backend.idle_slots)
+        return np.empty(shape, dtype) if idle is None else idle
+
+    def _give_back(self) -> None:
+        workspaces, self._workspaces = self._workspaces, ()
+        for workspace in workspaces:
+            self.backend.give_back(workspace)
+
+    def close(self) -> None:
+        self._give_back()
+        if self.stopping.last_epoch == 1 and self._slots is not None:  # fresh pages would slow a stream of short runs
+            self.backend.idle_slots.append(self._slots)

@@ -9,26 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from fastnn_kernels.cpu.shuffle import Shuffler
+from fastnn_kernels.cpu.shuffle import permutation
 
 BLOCK_ELEMENTS = 1 << 18  # not bytes, so that the order does not depend on the dtype
 WINDOW_BLOCKS = 256
 
 
 class BlockOrder:
-    """One epoch's `order` of the table's rows, or of those in `subset`."""
+    """One epoch's order of `positions` in the table, or in `subset`."""
 
     def __init__(self, table: Any, subset: np.ndarray | None, key: int) -> None:
         rows = table.shape[0] if subset is None else len(subset)
         self._table, self._size = table, max(1, BLOCK_ELEMENTS // table.shape[1])
-        starts = Shuffler(-(-rows // self._size)).shuffle(key) * self._size
+        starts = permutation(-(-rows // self._size), key) * self._size
         self._windows, self._requested = np.array_split(starts, -(-len(starts) // WINDOW_BLOCKS)), 0
-        self._subset, self.order, done = subset, np.empty(rows, np.int64), 0
+        self._subset, self.positions, done = subset, np.empty(rows, np.int64), 0
         for index, window in enumerate(self._windows, 1):
             positions = (window[:, None] + np.arange(min(rows, self._size))).ravel()
             positions = positions[positions < rows]
-            positions = Shuffler(len(positions), positions).shuffle((key + index) % 2**32)
-            self.order[done : done + len(positions)] = positions if subset is None else subset[positions]
+            self.positions[done : done + len(positions)] = positions[permutation(len(positions), (key + index) % 2**32)]
             done += len(positions)
 
     def read_ahead(self, fraction_done: float) -> None:

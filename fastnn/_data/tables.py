@@ -10,6 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from fastnn_kernels.cpu.job import ELEMENTS
 from fastnn_kernels.cpu.scanning import all_bounded
 
 from .device import DeviceFeatures, is_on_device, to_host
@@ -17,6 +18,11 @@ from .device import DeviceFeatures, is_on_device, to_host
 BLOCK_BYTES = 256 << 10  # of a large array, taken at a time so that temporaries stay in the cache
 SMALL_BYTES = 16 << 20  # an array up to this size may be copied, where that makes rows faster to gather
 SCAN_BYTES = 64 << 20  # checked in one call, which cannot be interrupted and may wait for a disk
+MOST_LISTED = 256
+# What compiled code can take from the user with no check in Python.
+PLAIN_TYPES = frozenset([np.ndarray, np.memmap])
+PLAIN_DTYPES = frozenset([*ELEMENTS, np.dtype(bool)])
+_PLAIN_ITEMS = frozenset([list, tuple, np.ndarray, int, float, bool, str, np.str_, *(kind.type for kind in ELEMENTS)])
 _SCANNED = {np.dtype(kind): float(np.finfo(kind).max) for kind in (np.float32, np.float64)}
 _FRAME_LIBRARIES = {"pandas", "polars", "pyarrow", "narwhals", "modin", "cudf", "dask", "_duckdb", "ibis", "pyspark"}
 
@@ -65,6 +71,16 @@ def feature_table(values: Any, name: str, dtype: np.dtype | None) -> Any:
     if not array.shape[1]:
         raise ValueError(f"{name} has no columns")
     return array
+
+
+def from_list(values: list[Any]) -> Any:
+    """A short list as an array; or the list itself, if it is ragged or NumPy might drop a mask."""
+    if len(values) <= MOST_LISTED and _PLAIN_ITEMS.issuperset(map(type, values)):
+        try:
+            return np.array(values)
+        except ValueError:
+            pass
+    return values
 
 
 def for_many_passes(table: Any) -> Any:

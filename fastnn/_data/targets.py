@@ -1,6 +1,5 @@
 """Targets, and the weights of rows."""
 
-import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -8,22 +7,20 @@ from typing import Any
 import numpy as np
 
 from .._arguments import number
+from ..losses import Loss, Task
 from .tables import cell, first_where, real_array
 
 PROBABILITY_TOLERANCE = 1e-3
-_PROBABILITIES = (0, 1, "labels or probabilities between 0 and 1")
-_RANGES = {
-    "poisson": (0, math.inf, "counts of 0 or more"),
-    "binary_cross_entropy": _PROBABILITIES,
-    "cross_entropy": _PROBABILITIES,
-}
 
 
-def target_limits(loss: str, labels: bool, outputs: int) -> tuple[float, float]:
-    return (0, outputs - 1) if labels else _RANGES.get(loss, (-math.inf, math.inf))[:2]
+def check_target_names(names: tuple[str, ...] | None, fitted: tuple[str, ...] | None, name: str) -> None:
+    """New names may be new targets. A known one in another place is a mistake."""
+    for got, want in zip(names or (), fitted or (), strict=False):
+        if got != want and got in fitted:  # type: ignore[operator]
+            raise ValueError(f"{name} has its columns in another order than before: {got!r} is where {want!r} was")
 
 
-def target_table(values: Any, name: str, rows: int, loss: str, outputs: int, dtype: np.dtype | None) -> np.ndarray:
+def target_table(values: Any, name: str, rows: int, loss: Loss, outputs: int, dtype: np.dtype | None) -> np.ndarray:
     """(rows,) int32 labels, or a (rows, outputs) table."""
     array = real_array(values, name, dtype)
     if array.ndim not in (1, 2):
@@ -31,15 +28,14 @@ def target_table(values: Any, name: str, rows: int, loss: str, outputs: int, dty
     if len(array) != rows:
         raise ValueError(f"{name} has {len(array)} rows, but its X has {rows}")
     table = array[:, None] if array.ndim == 1 else array
-    if loss == "cross_entropy" and table.shape[1] == 1:
+    if loss.task == Task.MULTICLASS and table.shape[1] == 1:
         return _labels(table[:, 0], name, outputs)
     if table.shape[1] != outputs:
         raise ValueError(f"{name} has {table.shape[1]} column(s), but the last layer has {outputs} unit(s)")
-    if loss in _RANGES:
-        low, high, reason = _RANGES[loss]
-        if (index := first_where(array, lambda y: (y < low) | (y > high))) is not None:
-            raise ValueError(f"{cell(name, index)} is {array[index]}, but {loss!r} needs {reason}")
-    if loss == "cross_entropy":
+    low, high, need = loss.targets
+    if need and (index := first_where(array, lambda y: (y < low) | (y > high))) is not None:
+        raise ValueError(f"{cell(name, index)} is {array[index]}, but {need}")
+    if loss.task == Task.MULTICLASS:
         index = first_where(table, lambda y: abs(y.sum(1, np.float64) - 1) > PROBABILITY_TOLERANCE)
         if index is not None:
             total = table[index].sum(dtype=np.float64)
@@ -79,11 +75,11 @@ def sample_weights(
     return np.require(weights.ravel(), dtype, ["C", "A"])
 
 
-def class_weights(class_weight: Any, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Each row's weight by its class. "balanced" gives each class, of which there are `counts`, the same total."""
-    classes = len(counts)
+def class_weights(class_weight: Any, totals: np.ndarray) -> np.ndarray:
+    """Each class's weight. "balanced" evens out the `totals` of their rows' weights."""
+    classes = len(totals)
     if isinstance(class_weight, str) and class_weight == "balanced":
-        return (counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1)))[labels]
+        return np.divide(totals.sum() / np.count_nonzero(totals), totals, out=np.zeros(classes), where=totals > 0)
     if not isinstance(class_weight, Mapping):
         raise ValueError(f'class_weight must be "balanced" or a dict from class to weight, not {class_weight!r}')
     by_class = np.ones(classes)
@@ -91,4 +87,4 @@ def class_weights(class_weight: Any, labels: np.ndarray, counts: np.ndarray) -> 
         if not isinstance(label, Real | np.bool_) or label not in range(classes):
             raise ValueError(f"class_weight names the class {label!r}, but the classes are 0 to {classes - 1}")
         by_class[int(float(label))] = number(f"class_weight[{label}]", weight, 0)
-    return by_class[labels]
+    return by_class

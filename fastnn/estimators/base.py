@@ -1,30 +1,32 @@
 """What the classifier and the regressor share: from scikit-learn's calls to a problem for a solver."""
 
+import copy
 import dataclasses
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.model_selection import train_test_split
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.graph.steps import Objective
 
 from .._backends.protocol import Dataset
-from .._backends.shortcuts import from_list
+from .._data.frames import as_table, numeric_frame
 from .._data.sparse import is_sparse, sparse_table
-from .._data.tables import all_finite, for_many_passes, real_array
-from .._data.targets import sample_weights
-from ..descent import DivergenceError
-from ..preparation import check_trainable
+from .._data.tables import all_finite, column_names, for_many_passes, from_list, is_frame, real_array
+from .._data.targets import check_target_names, sample_weights
+from .._files.saved import Saved
+from .._training.preparation import check_trainable, remember_columns
+from .._training.run import DivergenceError, exclusive
+from ..losses import Task
 from . import conversion
-from .incremental import Increments
+from .fitted import Perceptron, Problem, Shape, SolverState
 from .lbfgs import fit_lbfgs
 from .parameters import Parameters, invalid_parameters
-from .perceptron import Architecture, Perceptron
-from .problem import Problem
-from .records import Standing
-from .stochastic import StochasticFit
+from .stochastic import Increments, fit_stochastic
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
@@ -35,9 +37,22 @@ class Targets(NamedTuple):
     activation: str  # of the last layer, by scikit-learn's name
 
 
-class BaseMLP(Parameters):
-    _original: ClassVar[type]  # scikit-learn's class of the same name
-    _seen: tuple[float, int]  # the total weight and the number of the rows trained on
+def is_stochastic(estimator: Any) -> bool:
+    if estimator.solver == "lbfgs":
+        raise AttributeError("partial_fit is only available for stochastic optimizers. lbfgs is not stochastic.")
+    return True
+
+
+class ChecksTargets:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        if perceptron := vars(self).get("_perceptron"):
+            check_target_names(column_names(y), perceptron.network.target_columns, "y")
+        return super().score(X, y, sample_weight)  # type: ignore[misc]
+
+
+class BaseMLP(Saved, Parameters):
+    _original: ClassVar[Any]  # scikit-learn's class of the same name
+    _task: Task
     _increments: Increments | None = None
 
     def fit(
@@ -58,12 +73,20 @@ class BaseMLP(Parameters):
     def to_sklearn(self) -> Any:
         """scikit-learn's own estimator, fitted, with the same predictions."""
         check_is_fitted(self)
-        return conversion.to_sklearn(self, self._current())
+        return conversion.to_sklearn(self, self._current(), self._original, self._specimen_targets())
 
     @classmethod
     def from_sklearn(cls, estimator: Any) -> Self:
         """An estimator with the parameters of scikit-learn's, and with copies of its weights if it is fitted."""
-        return conversion.from_sklearn(cls, estimator)
+        if not isinstance(estimator, cls._original):
+            raise TypeError(f"expected scikit-learn's {cls._original.__name__}, not {estimator!r}")
+        ours = cls(**copy.deepcopy(estimator.get_params()))
+        if hasattr(estimator, "coefs_"):
+            ours.coefs_, ours.intercepts_ = estimator.coefs_, estimator.intercepts_
+            ours.out_activation_ = estimator.out_activation_
+            cls._begin(ours, cls._current(ours))
+            conversion.copy_records(estimator, ours)
+        return ours
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coefs_")
@@ -73,19 +96,22 @@ class BaseMLP(Parameters):
         tags.input_tags.sparse = True
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        state.pop("_increments", None)
-        if "_perceptron" in state:
-            state |= {"_perceptron": self._current(), "_standing": dataclasses.asdict(self._standing)}
-            del state["coefs_"], state["intercepts_"]  # views, which would come back as copies
-        return state
+    def _describe(self) -> dict[str, Any]:
+        left_out = ["_claim", "_increments", "_perceptron", "_solver"]
+        if fitted := "_perceptron" in vars(self):
+            left_out += ["coefs_", "intercepts_"]  # views, which would come back as copies
+        kept: dict[str, Any] = {
+            "attributes": {name: value for name, value in vars(self).items() if name not in left_out}
+        }
+        if not fitted:
+            return kept | {"fitted": None}
+        return kept | {"fitted": self._current().describe(), "solver": dataclasses.asdict(self._solver)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_perceptron" in state:
-            self._standing = Standing(**state["_standing"])
-            self._expose(self._perceptron)
+    def _restore(self, kept: Mapping[str, Any]) -> None:
+        self.__dict__.update(kept["attributes"])
+        if kept["fitted"]:
+            self._solver = SolverState(**kept["solver"])
+            self._expose(Perceptron.described(kept["fitted"]))
 
     # What the two estimators define.
 
@@ -98,27 +124,30 @@ class BaseMLP(Parameters):
     def _loss_constant(self, data: Dataset) -> float:
         return 0.0
 
-    def _strata(self, targets: Targets) -> np.ndarray | None:
-        return None
+    def _specimen_targets(self) -> Any:
+        raise NotImplementedError
+
+    def _split(self, data: Dataset, stream: np.random.RandomState, strata: Any = None) -> list[np.ndarray]:
+        rows = np.arange(data.rows)
+        return train_test_split(rows, random_state=stream, test_size=self.validation_fraction, stratify=strata)
 
     def _weigh(self, data: Dataset, incremental: bool) -> Dataset:
         return data
 
     # Fitting.
 
-    def _has_partial_fit(self) -> bool:
-        if self.solver == "lbfgs":
-            raise AttributeError("partial_fit is only available for stochastic optimizers. lbfgs is not stochastic.")
-        return True
-
     def _fit(
         self, X: Any, y: Any, sample_weight: Any, *, validation: Any = None, incremental: bool = False, **known: Any
     ) -> Self:
-        if incremental and sample_weight is None and self._increments and self._increments.learn(self, X, y):
-            return self
+        with exclusive(self):
+            if not (incremental and sample_weight is None and self._increments and self._increments.learn(self, X, y)):
+                self._solve(X, y, sample_weight, validation, incremental, known)
+        return self
+
+    def _solve(self, X: Any, y: Any, weights: Any, validation: Any, incremental: bool, known: dict[str, Any]) -> None:
         with invalid_parameters(self):
             self._check_parameters()
-            stream = self._random_stream()
+            stream = check_random_state(self.random_state)
         if incremental and self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
         if validation and self.solver == "lbfgs":
@@ -130,22 +159,28 @@ class BaseMLP(Parameters):
         vars(draft).update(
             {name: x for name, x in vars(self).items() if not (first and _is_fitted_attribute(name))}, **known
         )
-        problem = draft._prepare(X, y, sample_weight, validation, stream, first=first, incremental=incremental)
+        problem = BaseMLP._prepare(draft, X, y, weights, validation, stream, first=first, incremental=incremental)
         vars(draft).pop("_increments", None)
         earlier, self.__dict__ = dict(vars(self)), vars(draft)
 
+        perceptron, solver = self._perceptron, self._solver
         if self.solver == "lbfgs":
-            fit_lbfgs(self, self._perceptron, problem)
-            return self
+            return fit_lbfgs(self, perceptron, problem)
+        if not problem.data.weighted().rows:  # a part of a stream, with nothing to learn from
+            return None
         try:
-            (fit := StochasticFit(self, self._perceptron, problem, stream)).run(incremental=incremental)
+            settings = fit_stochastic(self, perceptron, solver, problem, stream, incremental=incremental)
         except DivergenceError:
             if incremental:  # its one epoch was undone, so its rows and their weight were never seen
                 self.__dict__ = earlier
             raise
-        if incremental and Increments.suit(self):
-            self._increments = Increments(self, fit.settings, problem.data.form.labels)
-        return self
+        weighted = solver.seen_weight != solver.seen_rows or getattr(self, "class_weight", None) is not None
+        multilabel = self._task == Task.BINARY and self.n_outputs_ > 1
+        if incremental and not (weighted or multilabel or self.loss == "poisson" or hasattr(self, "feature_names_in_")):
+            limits, backend = (-np.inf, np.inf), perceptron.network.backend(self.device)
+            stepper = backend.stepper(perceptron.state, settings, (None, None), problem.data.form.labels, limits)
+            self._increments = stepper and Increments(self, perceptron, solver, stepper)
+        return None
 
     def _prepare(
         self,
@@ -158,10 +193,10 @@ class BaseMLP(Parameters):
         first: bool,
         incremental: bool,
     ) -> Problem:
-        X, y = self._validated(X, y, reset=first)
+        names, (X, y) = column_names(y), self._validated(X, y, reset=first)
         targets = self._targets(y, first=first, incremental=incremental)
         sizes = (X.shape[1], *self._hidden_sizes(), targets.outputs)
-        asked = Architecture(
+        asked = Shape(
             sizes, self._hidden_activation(), targets.activation, X.dtype.name, self.dropout, bool(self.batch_norm)
         )
         if first:
@@ -169,49 +204,50 @@ class BaseMLP(Parameters):
             self._perceptron.draw_weights(stream)
         else:
             self._expose(self._continued(asked))
+            check_target_names(names, self._perceptron.network.target_columns, "y")
+            self._solver = copy.copy(
+                self._solver
+            )  # the estimator's own stays as it is until the call is known to be good
+        network, solver = self._perceptron.network, self._solver
+        self._perceptron.sparse_labels |= first and is_sparse(y)
 
         data, held_out = self._dataset(X, targets, sample_weight, "sample_weight"), None
         if validation:
+            check_target_names(column_names(validation[1]), names, "y_val")
             X_val, y_val = self._validated(*validation[:2], reset=False)
             held_targets = self._targets(y_val, first=False, incremental=True)
             if held_targets[1:] != targets[1:]:
                 raise ValueError(f"y_val has {held_targets.outputs} outputs, but y has {targets.outputs}")
             held_out = self._dataset(X_val, held_targets, validation[2], "sample_weight_val")
         elif self.early_stopping and self.solver != "lbfgs":
-            rows = np.arange(data.rows)
-            kept, held = train_test_split(
-                rows, random_state=stream, test_size=self.validation_fraction, stratify=self._strata(targets)
-            )
+            kept, held = self._split(data, stream)
             data, held_out = data._replace(subset=kept), data._replace(subset=held)
         if self.early_stopping and held_out and held_out.rows < 2:
             raise ValueError(
                 "The validation set is too small. Increase 'validation_fraction' or the size of your dataset."
             )
-        check_trainable(self._perceptron.network, 1 if self.batch_size == 1 and self.solver != "lbfgs" else data.rows)
+        check_trainable(network.architecture, 1 if self.batch_size == 1 and self.solver != "lbfgs" else data.rows)
 
         # Weights are measured against their mean over all rows seen, and so is the penalty.
         data = self._weigh(data, incremental)
-        weight, rows_seen = self._seen if incremental else (0.0, 0)
-        self._seen = (weight + _total_weight(data), rows_seen + data.rows)
-        mean_weight = self._seen[0] / self._seen[1]
-        data = _divided(data, mean_weight, self._perceptron.network.layout.dtype, "training")
-        held_out = held_out and _divided(
-            held_out, _total_weight(held_out) / held_out.rows, self._perceptron.network.layout.dtype, "validation"
-        )
+        solver.seen_weight = _total_weight(data) + solver.seen_weight * incremental
+        solver.seen_rows = data.rows + solver.seen_rows * incremental
+        data = _divided(data, mean_weight := solver.seen_weight / solver.seen_rows, "training")
+        held_out = held_out and _divided(held_out, _total_weight(held_out) / held_out.rows, "validation")
         constants = self._loss_constant(data), self._loss_constant(held_out) if held_out else 0.0
-        return Problem(
-            data, held_out, self._objective(targets.outputs), float(self.alpha) / 2 / mean_weight, *constants
-        )
+        remember_columns(network, None, names)
+        ridge = float(self.alpha) / 2 / mean_weight
+        return Problem(data, held_out, self._objective(targets.outputs), self._task, ridge, *constants)
 
     def _begin(self, perceptron: Perceptron) -> None:
         self.n_iter_ = self.t_ = 0
-        self._standing, self._seen = Standing(), (0.0, 0)
+        self._solver = SolverState()
         self._expose(perceptron)
 
-    def _continued(self, asked: Architecture) -> Perceptron:
+    def _continued(self, asked: Shape) -> Perceptron:
         """The fitted network, for more training."""
         perceptron = self._current()
-        fitted = perceptron.architecture
+        fitted = perceptron.shape
         for name, field in (
             ("the layer sizes", 0),
             ("activation", 1),
@@ -226,13 +262,15 @@ class BaseMLP(Parameters):
         return perceptron.for_training(asked.dropout)
 
     def _expose(self, perceptron: Perceptron) -> None:
-        self._perceptron, (sizes, _, self.out_activation_, *_) = perceptron, perceptron.architecture
+        self._perceptron, (sizes, _, self.out_activation_, *_) = perceptron, perceptron.shape
         self.coefs_, self.intercepts_ = list(perceptron.coefs), list(perceptron.intercepts)
         self.n_layers_, self.n_outputs_ = len(sizes), sizes[-1]
 
     def _dataset(self, X: Any, targets: Targets, weights: Any, name: str) -> Dataset:
         weights = np.full(X.shape[0], weights) if isinstance(weights, Real) else weights
-        weights = sample_weights(weights, name, X.shape[0], np.dtype(np.float64), may_vanish=self._seen[0] > 0)
+        weights = sample_weights(
+            weights, name, X.shape[0], np.dtype(np.float64), may_vanish=self._solver.seen_weight > 0
+        )
         return Dataset(for_many_passes(_features(X, self._perceptron)), for_many_passes(targets.encoded), weights)
 
     # Input and prediction.
@@ -247,11 +285,19 @@ class BaseMLP(Parameters):
         if not reset and plain_y and self._is_plain(X) and len(X) == len(y):
             return X, y
         _refuse_masks(X=X, y=y)
+        if is_frame(X):
+            return check_X_y(self._frame(X, reset=reset), y, multi_output=True, ensure_all_finite=False, estimator=self)
         return validate_data(self, X, y, accept_sparse=["csr", "csc"], multi_output=True, dtype=FLOATS, reset=reset)
+
+    def _frame(self, X: Any, *, reset: bool) -> np.ndarray:
+        validate_data(self, as_table(X), reset=reset, skip_check_array=True)  # which checks its names alone
+        return numeric_frame(X, "X")
 
     def _current(self) -> Perceptron:
         """`coefs_` and `intercepts_` are the truth, whatever the user has done to them."""
-        perceptron = getattr(self, "_perceptron", None) or conversion.blank_perceptron(self)
+        if (perceptron := getattr(self, "_perceptron", None)) is None:  # they were fitted elsewhere, and give the sizes
+            dtype = "float32" if np.asarray(self.coefs_[0]).dtype == np.float32 else "float64"
+            perceptron = Perceptron(Shape((1, 2), self._hidden_activation(), self.out_activation_, dtype))
         return perceptron.holding(self.coefs_, self.intercepts_)
 
     def _outputs(self, X: Any) -> np.ndarray:
@@ -259,13 +305,13 @@ class BaseMLP(Parameters):
         return self._computed(self._checked(X)) if outputs is None else outputs
 
     def _few_outputs(self, X: Any) -> np.ndarray | None:
-        """By the network's shortcut; or None, if the call must take the long way."""
+        """By the network's predictor; or None, if the call must take the long way."""
         fitted = vars(self)
         own = fitted.get("_perceptron")
         if own is None or self.device != "cpu" or "feature_names_in_" in fitted or "coefs_" not in fitted:
             return None
-        shortcut, rows = own.network.shortcut, from_list(X) if type(X) is list else X
-        if shortcut and own.owns(self.coefs_, self.intercepts_) and (outputs := shortcut.predict(rows)) is not None:
+        predictor, rows = own.network.predictor, from_list(X) if type(X) is list else X
+        if predictor and own.owns(self.coefs_, self.intercepts_) and (outputs := predictor.predict(rows)) is not None:
             return _promoted(outputs, rows)
         return None
 
@@ -275,6 +321,8 @@ class BaseMLP(Parameters):
         if hasattr(self, "n_features_in_") and self._is_plain(X):
             return X
         _refuse_masks(X=X)
+        if is_frame(X):
+            return check_array(self._frame(X, reset=False), ensure_all_finite=False, estimator=self)
         return validate_data(self, X, accept_sparse=["csr", "csc"], reset=False)
 
     def _computed(self, X: Any, *, logits: bool = False) -> np.ndarray:
@@ -297,12 +345,12 @@ def _refuse_masks(**arrays: Any) -> None:
 
 
 def _features(X: Any, perceptron: Perceptron) -> Any:
-    layout = perceptron.network.layout
-    if X.shape[1] != layout.inputs:
-        raise ValueError(f"X has {X.shape[1]} features, but coefs_[0] has {layout.inputs} rows")
+    inputs, dtype = perceptron.network.architecture.inputs, perceptron.network.architecture.dtype
+    if X.shape[1] != inputs:
+        raise ValueError(f"X has {X.shape[1]} features, but coefs_[0] has {inputs} rows")
     if is_sparse(X):
-        return sparse_table(X, "X", layout.dtype)
-    return X if X.dtype == layout.dtype else real_array(X, "X", layout.dtype)
+        return sparse_table(X, "X", dtype)
+    return X if isinstance(X, np.ndarray) and X.dtype == dtype else real_array(X, "X", dtype)
 
 
 def _total_weight(data: Dataset) -> float:
@@ -311,10 +359,10 @@ def _total_weight(data: Dataset) -> float:
     return float((data.weights if data.subset is None else data.weights[data.subset]).sum())
 
 
-def _divided(data: Dataset, mean_weight: float, dtype: np.dtype, purpose: str) -> Dataset:
+def _divided(data: Dataset, mean_weight: float, purpose: str) -> Dataset:
     if not mean_weight:
         raise ValueError(f"every {purpose} row has a weight of zero")
     if data.weights is None and mean_weight == 1:
         return data
     weights = np.ones(data.features.shape[0]) if data.weights is None else data.weights
-    return data._replace(weights=(weights / mean_weight).astype(dtype))
+    return data._replace(weights=weights / mean_weight)

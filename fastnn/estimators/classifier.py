@@ -6,24 +6,25 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 from scipy.special import log_expit, log_softmax
-from sklearn import neural_network
+from sklearn import get_config, neural_network
 from sklearn.base import ClassifierMixin
 from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import is_multilabel, unique_labels
 from sklearn.utils.validation import column_or_1d
 
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.graph.steps import Objective
 
 from .._backends.protocol import Dataset
-from .._data.targets import class_labels, sample_weights
+from .._data.targets import class_labels, class_weights, sample_weights
 from ..activations import ActivationLike
+from ..losses import Task
 from ..metrics import BLOCK_OUTPUTS
-from .base import BaseMLP, Targets
+from .base import BaseMLP, ChecksTargets, Targets, is_stochastic
 
 
 @dataclass(repr=False, eq=False)
-class MLPClassifier(ClassifierMixin, BaseMLP):
+class MLPClassifier(ChecksTargets, ClassifierMixin, BaseMLP):
     """scikit-learn's `MLPClassifier`, with the same parameters, methods and fitted attributes.
 
     It also takes `dropout`, `batch_norm`, `class_weight`, `stop_on`, `threads`, `device`, and any of
@@ -37,9 +38,8 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
     loss = "log_loss"
     _original = neural_network.MLPClassifier
-    _sparse_labels = False
 
-    @available_if(BaseMLP._has_partial_fit)
+    @available_if(is_stochastic)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """One epoch on these rows. The first call needs all the `classes`."""
         if classes is None and not hasattr(self, "classes_"):
@@ -66,7 +66,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             chosen = self._chosen(outputs)
         if chosen.ndim == 1:
             return self.classes_[chosen]
-        return scipy.sparse.csr_matrix(chosen) if self._sparse_labels else chosen
+        return self._as_labels(chosen)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The (rows, classes) probabilities, in the order of `classes_`."""
@@ -115,7 +115,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if y.ndim == 2:
             if y.shape[1] != count:
                 raise ValueError(f"`y` has {y.shape[1]} labels, but `self.classes_` has {self.classes_}")
-            self._sparse_labels = scipy.sparse.issparse(y) if first else self._sparse_labels
             return Targets((y.toarray() if scipy.sparse.issparse(y) else y) > 0, count, "logistic")
         labels = self._positions(y)
         return Targets(labels, count, "softmax") if count > 2 else Targets(labels[:, None], 1, "logistic")
@@ -136,15 +135,40 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             "cross_entropy" if self.out_activation_ == "softmax" else "binary_cross_entropy", from_logits=True
         )
 
-    def _strata(self, targets: Targets) -> np.ndarray | None:
-        return targets.encoded.astype(bool) if targets.outputs == 1 else None
+    @property
+    def _task(self) -> Task:  # type: ignore[override]
+        return Task.MULTICLASS if self.out_activation_ == "softmax" else Task.BINARY
+
+    def _as_labels(self, indicators: np.ndarray) -> Any:
+        if not self._current().sparse_labels:
+            return indicators
+        wants_array = get_config().get("sparse_interface") == "sparray"
+        return (scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix)(indicators)
+
+    def _split(self, data: Dataset, stream: np.random.RandomState, strata: Any = None) -> list[np.ndarray]:
+        """scikit-learn's; but a class that it would leave untrained gets one of its rows back."""
+        multilabel = self._task == Task.BINARY and self.n_outputs_ > 1
+        kept, held = super()._split(data, stream, data.targets.astype(bool) if self.n_outputs_ == 1 else None)
+        labels, counts = (
+            class_labels(data.targets),
+            np.ones(data.rows, bool) if data.weights is None else data.weights > 0,
+        )
+        trained = (
+            data.targets[kept[counts[kept]]].any(0)
+            if multilabel
+            else np.bincount(labels[kept], counts[kept], len(self.classes_))
+        )
+        for lost in np.flatnonzero(trained == 0):
+            has_it = counts[held] & (data.targets[held, lost] if multilabel else labels[held] == lost)
+            if has_it.any():
+                kept, held = np.append(kept, held[has_it.argmax()]), np.delete(held, has_it.argmax())
+        return [kept, held]
 
     def _weigh(self, data: Dataset, incremental: bool) -> Dataset:
         if self.class_weight is None:
             return data
         if incremental and isinstance(self.class_weight, str):
             raise ValueError("partial_fit cannot balance classes from one batch; give class_weight as a dict")
-        assert data.targets is not None
         if self.out_activation_ == "logistic" and self.n_outputs_ > 1:
             weights = compute_sample_weight(
                 self.class_weight,
@@ -152,25 +176,23 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
                 indices=data.subset if isinstance(self.class_weight, str) else None,
             )
         else:
-            labels, rows = class_labels(data.targets), slice(None) if data.subset is None else data.subset
-            given = None if data.weights is None else data.weights[rows]
-            y = self.classes_[labels[rows]]
-            weights = compute_class_weight(self.class_weight, classes=self.classes_, y=y, sample_weight=given)[labels]
+            labels = class_labels(data.targets)
+            if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+                totals = np.bincount(labels[data.row_numbers], data.chosen()[1], len(self.classes_))
+                weights = class_weights("balanced", totals)[labels]
+            else:
+                weights = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_[labels])[
+                    labels
+                ]
         weights = weights if data.weights is None else weights * data.weights
         return data._replace(
             weights=sample_weights(weights, "the weight by class", len(weights), weights.dtype, may_vanish=True)
         )
 
-    def _score(self, outputs: np.ndarray, data: Dataset) -> float:
-        targets, weights = data.chosen_targets_and_weights()
-        right = self._chosen(outputs).reshape(targets.shape) == targets
-        return float(np.average(right if right.ndim == 1 else right.all(1), weights=weights))
-
     def _specimen_targets(self) -> Any:
         if self.out_activation_ == "softmax" or self.n_outputs_ == 1:
             return self.classes_
-        labels = np.eye(self.n_outputs_, dtype=int)
-        return scipy.sparse.csr_matrix(labels) if self._sparse_labels else labels
+        return self._as_labels(np.eye(self.n_outputs_, dtype=int))
 
 
 def _same_classes(given: Any, known: np.ndarray | None) -> bool:

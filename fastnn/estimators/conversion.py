@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .perceptron import Architecture, Perceptron
+from .fitted import Perceptron
 
 ACTIVATIONS = {"identity": "identity", "sigmoid": "logistic", "tanh": "tanh", "relu": "relu"}
 RECORDS = (
@@ -24,48 +24,30 @@ RECORDS = (
 )
 
 
-def blank_perceptron(estimator: Any) -> Perceptron:
-    """For weights that were fitted elsewhere. `Perceptron.holding` gives it their sizes."""
-    dtype = "float32" if np.asarray(estimator.coefs_[0]).dtype == np.float32 else "float64"
-    return Perceptron(Architecture((1, 2), estimator._hidden_activation(), estimator.out_activation_, dtype))
-
-
-def from_sklearn(cls: Any, original: Any) -> Any:
-    if not isinstance(original, cls._original):
-        raise TypeError(f"expected scikit-learn's {cls._original.__name__}, not {original!r}")
-    estimator = cls(**copy.deepcopy(original.get_params()))
-    if hasattr(original, "coefs_"):
-        estimator.coefs_, estimator.intercepts_ = original.coefs_, original.intercepts_
-        estimator.out_activation_ = original.out_activation_
-        estimator._begin(estimator._current())
-        _copy_records(original, estimator)
-    return estimator
-
-
-def to_sklearn(estimator: Any, perceptron: Perceptron) -> Any:
-    sizes, activation, output_activation, dtype, *_ = perceptron.architecture
+def to_sklearn(estimator: Any, perceptron: Perceptron, kind: type, y: Any) -> Any:
+    """`y` is a specimen of the targets."""
+    sizes, activation, output_activation, dtype, *_ = perceptron.shape
     if len(sizes) > 2 and activation not in ACTIVATIONS:
         raise ValueError(f"scikit-learn has no activation {activation!r}")
-    original = estimator._original()
+    original = kind()
     parameters = {name: copy.deepcopy(getattr(estimator, name)) for name in original.get_params()}
     parameters |= {"hidden_layer_sizes": sizes[1:-1], "activation": ACTIVATIONS.get(str(activation), "relu")}
     if "loss" in parameters:
         parameters["loss"] = "poisson" if output_activation == "exp" else "squared_error"
 
     # Only a fit sets up its private state, so give it the shortest one with the right shapes.
-    y = estimator._specimen_targets()
     brief = {"max_iter": 1, "random_state": 0}
     original.set_params(**parameters | brief | {"early_stopping": False, "verbose": False, "batch_size": "auto"})
     with warnings.catch_warnings(action="ignore"):
         original.fit(scipy.sparse.csr_array((y.shape[0], sizes[0]), dtype=dtype), y)
     original.set_params(**parameters)
     original.coefs_, original.intercepts_ = perceptron.folded()
-    _copy_records(estimator, original)
+    copy_records(estimator, original)
     if getattr(original, "best_validation_score_", None) is not None:
         # The best weights that it privately keeps are the brief fit's, so no score may send it back to them.
         original.best_validation_score_ = -np.inf
     return original
 
 
-def _copy_records(source: Any, target: Any) -> None:
+def copy_records(source: Any, target: Any) -> None:
     vars(target).update({name: copy.deepcopy(getattr(source, name)) for name in RECORDS if hasattr(source, name)})

@@ -9,34 +9,35 @@ import scipy.optimize
 from sklearn.exceptions import ConvergenceWarning
 
 from fastnn_kernels.cpu import threads as teams
-from fastnn_kernels.plan.layout import NormRow
-from fastnn_kernels.plan.stages import Rule
+from fastnn_kernels.graph.steps import Rule
 
-from ..descent import Course, Descent, Settings
-from .perceptron import Perceptron
-from .problem import Problem, diverged
+from .._backends.protocol import Plan
+from .._training.optimizer_state import OptimizerState
+from .fitted import Perceptron, Problem, diverged
+
+LEARNED = (".weights", ".bias", ".gain", ".shift")
 
 
 def fit_lbfgs(estimator: Any, perceptron: Perceptron, problem: Problem) -> None:
+    """Its gradient is that of an ordinary full-batch step, whose rule keeps the gradient and changes nothing."""
     network, threads = perceptron.network, estimator.threads or teams.available_threads()
-    course = Course(Descent(network, perceptron.seed), estimator.device, problem.data)
+    backend, state = network.backend(estimator.device), OptimizerState(network)
+    session, layout = backend.open(problem.data), network.architecture.layout
+    state.use("keep")
     # The loss must be the one whose slope is given, so several targets are summed.
-    objective = problem.objective._replace(reported=1.0)
-    plan = course.plan(Settings(objective, Rule("keep", ridge=problem.ridge), 0.0, None, False))
-    # Where each weight, bias, gain and shift lies among the padded parameters.
-    places = network.arrays(np.arange(network.layout.size))
-    learned = np.concatenate([array.ravel() for arrays in places for array in arrays[:2]])
+    objective, rule = problem.objective._replace(reported=1.0), Rule("keep", ridge=problem.ridge)
+    plan = Plan(1, objective, rule, 1, problem.data.rows, np.zeros(1), False)
+    places = layout.views(np.arange(layout.size))  # of each number among the padded parameters
+    learned = np.concatenate([x.ravel() for name, x in places.items() if name.endswith(LEARNED)])
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         with np.errstate(over="ignore"):
             network.parameters[learned] = point
-        for arrays in perceptron.norms:
-            arrays[NormRow.MASS][...] = 0  # so that the statistics are this point's alone
         try:
-            loss, _ = course.training.train(plan, threads, lambda fraction: None)
+            loss, _ = session.train(plan, state, threads, lambda fraction: None)
         finally:
-            course.backend.release()
-        return loss + problem.constant, plan.moments[0].take(learned).astype(np.float64)
+            backend.release()
+        return loss + problem.constant, state.moments[0].take(learned).astype(np.float64)
 
     before, options = (
         network.parameters.copy(),
@@ -48,6 +49,9 @@ def fit_lbfgs(estimator: Any, perceptron: Perceptron, problem: Problem) -> None:
             start = before[learned].astype(np.float64)
             result = scipy.optimize.minimize(loss_and_gradient, start, method="L-BFGS-B", jac=True, options=options)
         loss, gradient = loss_and_gradient(result.x)
+        if network.architecture.calibration:
+            backend.open(problem.data.weighted()).calibrate(threads)
+            backend.release()
         if not (math.isfinite(loss) and np.isfinite(gradient).all()):
             raise diverged(f"training diverged: the loss reached {loss:.3g}")
     except BaseException:

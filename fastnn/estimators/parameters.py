@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
 
 from .. import activations
-from .._arguments import choice, count, flag, number, optional_count
+from .._arguments import SMALLEST_EPSILON, choice, count, flag, number, optional_count
 from .._backends import backend_class
 from ..activations import ActivationLike, RandomizedReLU
-from ..layers import SMALLEST_EPSILON
 
 
 class InvalidParameterError(ValueError, TypeError):
@@ -96,6 +94,3 @@ class Parameters(BaseEstimator):
         number("epsilon", self.epsilon, SMALLEST_EPSILON)
         optional_count("threads", self.threads)
         backend_class(self.device)
-
-    def _random_stream(self) -> np.random.RandomState:
-        return check_random_state(self.random_state)

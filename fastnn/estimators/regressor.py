@@ -10,14 +10,14 @@ from sklearn.base import RegressorMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import column_or_1d
 
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.graph.steps import Objective
 
 from .._arguments import choice, number
 from .._backends.protocol import Dataset
 from .._data.targets import target_table
 from ..activations import ActivationLike
-from ..metrics import r2
-from .base import BaseMLP, Targets
+from ..losses import NAMED, Task
+from .base import BaseMLP, ChecksTargets, Targets, is_stochastic
 
 FORMULAS = {
     "squared_error": "half_squared_error",
@@ -36,7 +36,7 @@ class _Loss:
 
 
 @dataclass(repr=False, eq=False)
-class MLPRegressor(RegressorMixin, BaseMLP, _Loss):
+class MLPRegressor(ChecksTargets, RegressorMixin, BaseMLP, _Loss):
     """scikit-learn's `MLPRegressor`, with the same parameters, methods and fitted attributes.
 
     It also takes `dropout`, `batch_norm`, `stop_on`, `threads`, `device`, any of fastnn's activations,
@@ -50,8 +50,9 @@ class MLPRegressor(RegressorMixin, BaseMLP, _Loss):
     quantile: float = 0.5
 
     _original = neural_network.MLPRegressor
+    _task = Task.REGRESSION
 
-    @available_if(BaseMLP._has_partial_fit)
+    @available_if(is_stochastic)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on these rows."""
         return self._fit(X, y, sample_weight, incremental=True)
@@ -71,7 +72,7 @@ class MLPRegressor(RegressorMixin, BaseMLP, _Loss):
             y = column_or_1d(y, warn=True)
         outputs = 1 if y.ndim == 1 else y.shape[1]
         y = y.astype(np.float64) if y.dtype == object else y
-        table = target_table(y, "y", y.shape[0], self.loss, outputs, None)
+        table = target_table(y, "y", y.shape[0], NAMED["poisson" if self.loss == "poisson" else "mse"], outputs, None)
         return Targets(table, outputs, "exp" if self.loss == "poisson" else "identity")
 
     def _objective(self, outputs: int) -> Objective:
@@ -84,16 +85,9 @@ class MLPRegressor(RegressorMixin, BaseMLP, _Loss):
         """What makes the Poisson loss half the deviance, which is zero for a perfect fit."""
         if self.loss != "poisson":
             return 0.0
-        targets, weights = data.chosen_targets_and_weights()
+        targets, weights = data.weighted().chosen()
         by_row = (xlogy(targets := targets.astype(np.float64), targets) - targets).sum(1)
-        return float(np.mean(by_row if weights is None else by_row * weights))
-
-    def _score(self, outputs: np.ndarray, data: Dataset) -> float:
-        targets, weights = data.chosen_targets_and_weights()
-        targets = targets.astype(np.float64)
-        with np.errstate(over="ignore"):
-            errors, spreads = (targets - guess for guess in (outputs, np.average(targets, 0, weights)))
-            return r2(np.average(errors**2, 0, weights), np.average(spreads**2, 0, weights))
+        return float(np.sum(by_row if weights is None else by_row * weights) / data.rows)
 
     def _specimen_targets(self) -> np.ndarray:
         return np.zeros((1, self.n_outputs_))

@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import count
+from .._files.saved import Saved
 from ..model import Sequential
 from ..trainer import Trainer
 from .folds import Fold
 from .search import require_convergence
-from .study import Job, Options, Study, restarted
+from .study import Fit, Study, restarted
 
 DEFAULT_MEMBERS = 5
 
 
-class Ensemble:
+class Ensemble(Saved):
     """The average of several networks like the trainer's.
 
     Either `members` networks train on all rows, or one trains on each of `folds`, which is as for
@@ -32,28 +33,22 @@ class Ensemble:
         self._members = DEFAULT_MEMBERS if members is None else count("members", members)
         self.models: list[Sequential] = []
 
-    def fit(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        *,
-        epochs: int,
-        groups: ArrayLike | None = None,
-        validation: float | None = None,
-        patience: int | None = None,
-        sample_weight: ArrayLike | None = None,
-        class_weight: Mapping[int, float] | str | None = None,
-        threads: int | None = None,
-        progress: bool | None = None,
-    ) -> Self:
-        """Trains every member from its seed. The arguments are `cross_validate`'s."""
-        if groups is not None and self._folds is None:
-            raise ValueError("groups is only for an ensemble over folds")
-        study = Study(X, y, Options(epochs, validation, patience, sample_weight, class_weight, threads, progress))
+    def _describe(self) -> dict[str, Any]:
+        return {"template": self._template, "folds": self._folds, "members": self._members, "models": self.models}
+
+    def _restore(self, kept: Mapping[str, Any]) -> None:
+        self._template, self._folds, self._members = kept["template"], kept["folds"], kept["members"]
+        self.models = kept["models"]
+
+    def fit(self, X: ArrayLike, y: ArrayLike, *, threads: int | None = None, **options: Any) -> Self:
+        """Trains every member from its seed. `options` are as for `cross_validate`, such as `epochs`."""
+        study = Study(X, y, options, threads)
+        if study.options.groups is not None and self._folds is None and study.options.fraction is None:
+            raise ValueError("groups keeps rows together in folds or in validation, and this ensemble has neither")
         template, seed = self._template, self._template.model.seed
-        folds = [Fold()] * self._members if self._folds is None else study.folds(self._folds, groups, template)
+        folds = [Fold()] * self._members if self._folds is None else study.folds(self._folds, template)
         outcomes = study.run(
-            [Job(restarted(template, seed + i), fold, keep_trainer=True) for i, fold in enumerate(folds)]
+            [Fit(restarted(template, seed + i), fold, keep_trainer=True) for i, fold in enumerate(folds)]
         )
         require_convergence(outcomes, "member")
         self.models = [outcome.trainer.model for outcome in outcomes if outcome.trainer]

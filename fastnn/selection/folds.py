@@ -1,8 +1,9 @@
 """Which rows each fold trains on, and which it is scored on."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn import model_selection
@@ -10,7 +11,8 @@ from sklearn import model_selection
 from .._arguments import count
 
 
-class Fold(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Fold:
     scored: np.ndarray | None = None
     # None for all the other rows in order, so that leave-one-out does not hold rows² numbers.
     trained: np.ndarray | None = None
@@ -19,7 +21,7 @@ class Fold(NamedTuple):
         return self.trained if self.trained is not None or self.scored is None else _others(self.scored, rows)
 
 
-def make_folds(folds: Any, X: Any, y: np.ndarray, stratify: bool, groups: Any, seed: int) -> list[Fold]:
+def make_folds(folds: Any, X: Any, y: Any, stratify: bool, groups: Any, seed: int) -> list[Fold]:
     """`folds` is a number, a scikit-learn splitter, or pairs of training and scored rows."""
     rows = len(y)
     if isinstance(folds, Integral):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._arguments import needing_extra
+from .._files.saved import Saved
 from ..history import History
 from ..model import Sequential
 from ..trainer import Trainer
@@ -35,7 +36,7 @@ def _axes(ax: Any, **figure: Any) -> Any:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class CrossValidation:
+class CrossValidation(Saved):
     """`scores` has one score for each fold, and `histories` each fold's losses."""
 
     metric: str
@@ -71,7 +72,7 @@ class CrossValidation:
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class Candidate(Saved):
     params: dict[str, Any]
     scores: np.ndarray  # NaN for a fold that diverged
     epochs: float  # their mean over the folds
@@ -87,7 +88,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, eq=False)
-class Search:
+class Search(Saved):
     """`candidates` are in order, best first. `best_trainer` has been fitted on all rows."""
 
     metric: str

@@ -1,62 +1,41 @@
 """Many fits on one copy of the data, handed to the backends together."""
 
+import contextlib
 import functools
 import math
 import threading
-import zlib
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from numbers import Real
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import preparation
-from .._arguments import count, flag, number, optional_count
+from .._arguments import count, optional_count
 from .._backends import backend_class
-from .._backends.group import ALONE, Group
 from .._backends.protocol import Dataset
-from .._backends.work import Inference, Work
-from .._data.columns import ColumnSummary, summarize
 from .._data.device import DeviceFeatures
 from .._data.sparse import is_sparse
-from .._data.tables import all_finite, column_names, feature_table, for_many_passes
-from ..descent import Course, DivergenceError
-from ..fitting import run_epochs
+from .._data.splits import group_codes
+from .._data.tables import all_finite, check_names, column_names, feature_table, for_many_passes
+from .._files.saved import restore
+from .._network import Network, fill
+from .._ranks import ALONE, Ranks
+from .._training import preparation
+from .._training.optimizer_state import OptimizerState
+from .._training.options import Options, Settings
+from .._training.progress import Progress
+from .._training.run import TrainingRun, train
 from ..history import History
-from ..model import Sequential
-from ..progress import Progress
-from ..trainer import Trainer
+from ..losses import Loss
+from ..model import Sequential, built
+from ..trainer import Trainer, loss_of, settings_of
 from .folds import Fold, make_folds
 from .scoring import Scorer
 
-KEPT_SUMMARIES = 256
+KEPT_STARTS, KEPT_SPLIT_ROWS = 4, 1 << 24
 
 
-class Options(NamedTuple):
-    """What every fit of a study shares. All but the last two are `Trainer.fit`'s."""
-
-    epochs: int
-    validation: float | None
-    patience: int | None
-    sample_weight: Any
-    class_weight: Any
-    threads: int | None
-    progress: bool | None
-
-    def checked(self) -> "Options":
-        if not (self.validation is None or isinstance(self.validation, Real)):
-            raise TypeError("validation must be a fraction here, which each fit takes from its own training rows")
-        return self._replace(
-            epochs=count("epochs", self.epochs),
-            validation=None if self.validation is None else number("validation", self.validation, 0, 1, "()"),
-            patience=optional_count("patience", self.patience, 0),
-            threads=optional_count("threads", self.threads),
-            progress=None if self.progress is None else flag("progress", self.progress),
-        )
-
-
-class Job(NamedTuple):
+class Fit(NamedTuple):
     template: Trainer
     fold: Fold
     keep_history: bool = False
@@ -71,170 +50,195 @@ class Outcome(NamedTuple):
     history: History = History()
 
 
+class _Cancelled(Exception):
+    pass
+
+
 def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
-    """An untrained trainer of the same description. It holds no weights until it is used."""
+    """An untrained trainer of the same description. It holds weights only if some are pretrained and frozen."""
     if not isinstance(trainer, Trainer):
         raise TypeError(f"expected a fastnn.Trainer, not {type(trainer).__name__}")
     model, names = trainer.model, ("batch_size", "shuffle", "device", "threads", "precision")
     fresh = Sequential(model.layers, inputs=model.inputs, seed=model.seed if seed is None else seed, dtype=model.dtype)
+    if model.network and (frozen := _pretrained(model.network, model.seed)):
+        fresh.network = network = built(fresh)
+        fill(network.arrays, frozen)
+        scopes = [scope for scope in network.architecture.scopes if scope.declared]
+        if any(name.startswith(f"{scopes[0].name}.") for name in frozen):  # so its inputs must stay what they were
+            network.columns = model.network.columns
+            network.set_statistics({side: x for side, x in model.network.statistics.items() if side == "inputs"})
     return Trainer(fresh, trainer.loss, trainer.optimizer, **{name: getattr(trainer, name) for name in names})
 
 
-def restarted_alike(trainers: Iterable[Trainer], group: Group) -> list[Trainer]:
+def _pretrained(network: Network, seed: int) -> dict[str, np.ndarray]:
+    """The frozen parameters that are not as the seed draws them."""
+    frozen = [parameter.name for parameter in network.architecture.inference.parameters if not parameter.rate]
+    drawn = Network(network.architecture).initialize(seed).arrays if frozen else {}
+    return {name: network.arrays[name] for name in frozen if not np.array_equal(network.arrays[name], drawn[name])}
+
+
+def restarted_alike(trainers: Iterable[Trainer], ranks: Ranks) -> list[Trainer]:
     """With rank 0's seeds."""
     templates = []
     for trainer in trainers:
         templates.append(restarted(trainer))
-        if trainer.comm is not None and group.comm is None:
+        if trainer.comm is not None and ranks.comm is None:
             raise ValueError("a candidate has a comm: give it to the search instead, with all the rows on every rank")
-    if group.size == 1:
+    if ranks.size == 1:
         return templates
-    group.agree("candidates", [template.model.layers for template in templates])
-    return list(map(restarted, templates, group.first("the seeds", [template.model.seed for template in templates])))
+    ranks.agree("candidates", [template.model.layers for template in templates])
+    return list(map(restarted, templates, ranks.first("the seeds", [template.model.seed for template in templates])))
 
 
-def _checksum(data: Dataset) -> int:
-    """Of the targets and a sample of the rows: enough to tell shards from copies."""
-    sample = data.features[:: 1 + data.rows // 64] if isinstance(data.features, np.ndarray) else ()
-    return zlib.crc32(np.asarray(sample, float).tobytes(), zlib.crc32(np.asarray(data.targets, float).tobytes()))
+class _Recipe(NamedTuple):
+    """What all the fits of one template share."""
+
+    loss: Loss
+    settings: Settings
+    reading: tuple[Any, ...]  # how it reads the data
+    cost: float  # in passes over a parameter for each row. An update is worth about ten rows
 
 
 class Study:
-    def __init__(self, X: Any, y: Any, options: Options, scoring: Any = None, group: Group = ALONE) -> None:
-        self._group = group
-        self.options, self.scorer = options.checked(), Scorer(scoring, X)
-        self._names, self._y = column_names(X), y
+    def __init__(
+        self, X: Any, y: Any, options: dict[str, Any], threads: int | None, scoring: Any = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.options, self.scorer, self._ranks = Options(**options), Scorer(scoring, X), ranks
+        self._threads = optional_count("threads", threads)
+        count("epochs", self.options.epochs)
+        if self.options.validation is not None and self.options.fraction is None:
+            raise TypeError("validation must be a fraction here, which each fit takes from its own training rows")
+        if self.options.callbacks:
+            raise TypeError("the fits of a search take no callbacks")
+        self._y, self._columns = y, (column_names(X), column_names(y))
         self._X = X if is_sparse(X) else for_many_passes(feature_table(X, "X", None))
+        rows, grouped = self._X.shape[0], self.options.groups is not None and self.options.fraction
+        self._groups = group_codes(self.options.groups, rows) if grouped else None
         self._datasets: dict[tuple[Any, ...], Dataset] = {}
-        self._summaries: dict[Hashable, ColumnSummary] = {}
+        self.recipe = functools.cache(self._recipe)
+        self._start = functools.lru_cache(KEPT_STARTS)(lambda template: built(template.model, self._X.shape[1]))
+        self._split = functools.lru_cache(min(256, 1 + KEPT_SPLIT_ROWS // rows))(self._new_split)
 
-    def folds(self, folds: Any, groups: Any, template: Trainer) -> list[Fold]:
-        data = self._data(template)
-        assert data.targets is not None
-        labels = preparation.labels_of(data, template.model, template.loss)
+    def metric(self, template: Trainer) -> str:
+        return self.scorer.name(self.recipe(template).loss.task)
+
+    def folds(self, folds: Any, template: Trainer) -> list[Fold]:
+        loss, _, reading, _ = self.recipe(template)
+        data = self._datasets[reading]
+        labels = preparation.labels_of(data, loss)
+        X = np.empty((data.rows, 0)) if isinstance(self._X, DeviceFeatures) else self._X
         y = data.targets if labels is None else labels
-        made = make_folds(
-            folds,
-            np.empty((len(y), 0)) if isinstance(self._X, DeviceFeatures) else self._X,
-            y,
-            labels is not None,
-            groups,
-            template.model.seed,
-        )
-        if self._group.size > 1:
-            self._group.agree("X and y", f"shape {self._X.shape} and checksum {_checksum(data):08x}")
-        return self._group.first("the folds", made)  # a splitter without a seed differs by rank
+        made = make_folds(folds, X, y, labels is not None, self.options.groups, template.model.seed)
+        if self._ranks.size > 1:
+            self._ranks.agree("X and y", f"shape {self._X.shape} and checksum {data.checksum():08x}")
+        return self._ranks.first("the folds", made)  # a splitter without a seed differs by rank
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Each job, longest first, goes to the rank that has least to do."""
-        for template, (scored, _), *_ in jobs:
-            if scored is not None and len(scored) == 1 and self.scorer.name(template.model, template.loss) == "r2":
+    def run(self, fits: Sequence[Fit]) -> list[Outcome]:
+        """Each fit, longest first, goes to the rank that has least to do."""
+        costs = [self.recipe(fit.template).cost for fit in fits]  # which checks each before anything trains
+        for template, fold, *_ in fits:
+            if fold.scored is not None and len(fold.scored) == 1 and self.metric(template) == "r2":
                 raise ValueError('R² means nothing on a fold of one row; give scoring="neg_mean_squared_error"')
-        group, cost = self._group, functools.cache(self._cost)
-        loads, mine = [0.0] * group.size, []
-        for index in sorted(range(len(jobs)), key=lambda index: -cost(jobs[index].template)):
+        ranks, loads, mine = self._ranks, [0.0] * self._ranks.size, list[int]()
+        for index in sorted(range(len(fits)), key=lambda index: -costs[index]):
             rank = loads.index(min(loads))
-            loads[rank] += cost(jobs[index].template)
-            mine += [index] * (rank == group.rank)
-        own = self.run_here([jobs[index] for index in mine], group.rank == 0 and self.options.progress) if mine else []
-        outcomes = ChainMap(*group.gather("the outcomes", dict(zip(mine, own, strict=True))))
-        return [outcomes[index] for index in range(len(jobs))]
+            loads[rank] += costs[index]
+            mine += [index] * (rank == ranks.rank)
+        own = self.run_here([fits[index] for index in mine], ranks.rank == 0 and self.options.progress) if mine else []
+        outcomes = ChainMap(*ranks.gather("the outcomes", dict(zip(mine, own, strict=True))))
+        return [outcomes[index] for index in range(len(fits))]
 
-    def run_here(self, jobs: Sequence[Job], progress: bool | None) -> list[Outcome]:
+    def run_here(self, fits: Sequence[Fit], progress: bool | None) -> list[Outcome]:
         """In order, so that with the longest first no core is left with a long one at the end."""
-        outcomes, bar = [Outcome()] * len(jobs), Progress(len(jobs), "fits", progress)
-        shares, lock = np.zeros(len(jobs)), threading.Lock()
+        outcomes, bar = [Outcome()] * len(fits), Progress(len(fits), "fits", progress)
+        shares, lock, cancelled = np.zeros(len(fits)), threading.Lock(), threading.Event()
 
-        def show(index: int, epochs_done: float, **_: float | None) -> None:
+        def show(index: int, epochs_done: float, **_: float) -> None:
+            if cancelled.is_set():
+                raise _Cancelled
             shares[index] = epochs_done / self.options.epochs
             if bar.is_due():
                 with lock:
                     bar.show(float(shares.sum()))
 
-        def work(index: int) -> Work[None]:
-            outcomes[index] = yield from self._fit(jobs[index], functools.partial(show, index))
-            show(index, self.options.epochs)
+        def start(index: int) -> tuple[int, TrainingRun]:
+            return index, self._started(fits[index], functools.partial(show, index))
 
-        threads = self.options.threads or jobs[0].template.threads
-        try:
-            for device in dict.fromkeys(job.template.device for job in jobs):
-                works = [work(index) for index, job in enumerate(jobs) if job.template.device == device]
-                backend_class(device).serve_together(works, threads)
-        finally:
-            bar.close()
+        def complete(started: list[tuple[int, TrainingRun]], threads: int | None) -> None:
+            with contextlib.suppress(_Cancelled):
+                train([run for _, run in started], threads)
+                for index, run in started:
+                    outcomes[index] = self._outcome(fits[index], run, threads)
+                    show(index, self.options.epochs)
+
+        with contextlib.closing(bar):
+            for device in dict.fromkeys(fit.template.device for fit in fits):
+                starts = [
+                    functools.partial(start, index) for index, fit in enumerate(fits) if fit.template.device == device
+                ]
+                backend_class(device).share_out(
+                    starts, complete, self._threads or fits[0].template.threads, cancelled.set
+                )
         return outcomes
 
-    def _cost(self, template: Trainer) -> float:
-        """In passes over a parameter for each row. An update is worth about ten rows."""
-        data = self._data(template)  # which checks it before anything trains
-        return template.model._built(self._X.shape[1]).layout.size * (1 + 10 / (template.batch_size or data.rows))
+    def _recipe(self, template: Trainer) -> _Recipe:
+        """The data are checked once for each way of reading them, however many candidates there are."""
+        model, loss, network = template.model, loss_of(template), self._start(template)
+        architecture, rows = network.architecture, self._X.shape[0]
+        reading = (
+            loss,
+            architecture.outputs,
+            architecture.inputs,
+            model.dtype,
+            architecture.takes_sparse,
+            *architecture.scalers,
+        )
+        preparation.check_trainable(architecture, rows)
+        check_names(self._columns[0], network.columns, "X")
+        if reading not in self._datasets:
+            data, _ = preparation.examples(model, loss, self._X, self._y, self.options.sample_weight, network=network)
+            self._datasets[reading] = data._replace(targets=for_many_passes(data.targets))
+        cost = architecture.layout.size * (1 + 10 / (template.batch_size or rows))
+        return _Recipe(loss, settings_of(template, loss, architecture.outputs), reading, cost)
 
-    def _data(self, template: Trainer) -> Dataset:
-        """Checked once for each way of reading it, however many candidates there are."""
-        model = template.model
-        network = model._built(self._X.shape[1])
-        ends = type(model.layers[0]), network.target_scaler is None, model._last_activation()
-        key = (template.loss, model.dtype, network.layout.inputs, network.outputs, *ends)
-        preparation.check_trainable(network, self._X.shape[0])
-        if key not in self._datasets:
-            data, _ = preparation.examples(
-                model, template.loss, self._X, self._y, self.options.sample_weight, network=network
+    def _new_split(self, reading: tuple[Any, ...], fold: Fold, seed: int) -> preparation.Split:
+        whole, groups = self._datasets[reading], self._groups
+        if groups is None and fold.trained is not None and len(np.unique(fold.trained)) < len(fold.trained):
+            groups = np.arange(whole.rows)  # a row that is drawn twice must not be on both sides
+        data = whole._replace(subset=fold.training_rows(whole.rows))
+        return preparation.Split(data, None, reading[0], self.options, seed, classes=reading[1], groups=groups)
+
+    def _started(self, fit: Fit, show: Any) -> TrainingRun:
+        _, settings, reading, _ = self.recipe(fit.template)
+        network, seed = self._start(fit.template).copy(), fit.template.model.seed
+        data, held_out = self._split(reading, fit.fold, seed if self.options.fraction else 0).fitted(network)
+        state = OptimizerState.begun(network, seed)
+        return TrainingRun(state, data, held_out, lambda: settings, self.options, fit.template.device, show=show)
+
+    def _outcome(self, fit: Fit, run: TrainingRun, threads: int | None) -> Outcome:
+        if run.divergence:
+            return Outcome(divergence=run.divergence)
+        (loss, _, reading, _), network, score = self.recipe(fit.template), run.state.network, math.nan
+        whole, model = self._datasets[reading], functools.partial(self._model, fit, network)
+        if fit.fold.scored is not None:
+            scored = network.scaled(Dataset(*whole[:3], fit.fold.scored)).weighted()
+            if not scored.rows:
+                raise ValueError("every scored row of a fold has a weight of zero")
+            session = run.loop.backend.open(scored, run.loop.training)
+            outputs, _ = session.infer(network.architecture.inference.output, None, threads)
+            if not all_finite(outputs):
+                return Outcome(divergence="the predictions for the scored rows overflow")
+            score = self.scorer(model, loss.task, scored.row_numbers, outputs, scored.chosen()[0])
+        trainer = None
+        if fit.keep_trainer:
+            network.split_rows = whole.rows if self.options.fraction and fit.fold.scored is None else 0
+            trainer = restore(
+                fit.template.__getstate__() | {"model": model(), "optimizer_state": run.state.describe()}, Trainer
             )
-            self._datasets[key] = data._replace(targets=for_many_passes(data.targets))
-        return self._datasets[key]
+        return Outcome(score, run.stopping.epochs, None, trainer, run.history if fit.keep_history else History())
 
-    def _fit(self, job: Job, show: Callable[..., None]) -> Work[Outcome]:
-        trainer, options = restarted(job.template), self.options
-        model = trainer.model
-        network = model._built(self._X.shape[1])
-        model._adopt(network)
-        network.feature_names = self._names
-        whole = self._data(trainer)
-
-        data, held_out = whole._replace(subset=job.fold.training_rows(whole.rows)), None
-        if options.validation is not None:
-            data, held_out = preparation.split(data, model, trainer.loss, options.validation)
-        if options.class_weight is not None:
-            labels = preparation.labels_of(data, model, trainer.loss)
-            data = preparation.weigh_classes(data, network, labels, options.class_weight)
-        preparation.check_trainable(network, data.rows)
-        rows_key = (id(whole), id(job.fold), held_out and model.seed)
-        network.set_statistics(
-            preparation.missing_statistics(network, data, functools.partial(self._summary, rows_key))
-        )
-
-        settings = trainer._settings(network.outputs)
-        course = Course(
-            trainer._begin(network), trainer.device, network.scaled(data), held_out and network.scaled(held_out)
-        )
-        try:
-            history = yield from run_epochs(
-                course, lambda: settings, epochs=options.epochs, patience=options.patience, show=show
-            )
-        except DivergenceError as error:
-            return Outcome(divergence=error.finding)
-        outcome = Outcome(
-            math.nan,
-            len(history["loss"]),
-            None,
-            trainer if job.keep_trainer else None,
-            history if job.keep_history else History(),
-        )
-        if job.fold.scored is None:
-            return outcome
-
-        scored = network.scaled(whole._replace(subset=job.fold.scored))
-        outputs, _ = yield Inference(course.backend.open(scored, course.training), len(network.layout.stages), None)
-        if not all_finite(outputs):
-            return Outcome(divergence="the predictions for the scored rows overflow")
-        targets, _ = scored.chosen_targets_and_weights()
-        return outcome._replace(score=self.scorer(model, trainer.loss, job.fold.scored, outputs, targets))
-
-    def _summary(self, rows_key: Hashable, table: np.ndarray, subset: np.ndarray | None) -> ColumnSummary:
-        """Candidates that train on the same rows share their columns' statistics."""
-        key = (rows_key, id(table))
-        if (summary := self._summaries.get(key)) is None:
-            if len(self._summaries) >= KEPT_SUMMARIES:
-                self._summaries.clear()
-            summary = self._summaries[key] = summarize(table, subset)
-        return summary
+    def _model(self, fit: Fit, network: Network) -> Sequential:
+        model = Sequential(network.architecture.layers, seed=fit.template.model.seed, dtype=network.architecture.dtype)
+        model.network = network
+        preparation.remember_columns(network, *self._columns)
+        return model

@@ -3,24 +3,25 @@
 Results are float32 if every array is, and float64 otherwise. Arrays may have any strides.
 """
 
-import functools
+import ctypes
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .cpu import threads
-from .cpu.interpreter import loop
+from .cpu.interpreter import compiled_for
 from .cpu.job import TALLY_STRIDE, Job
-from .cpu.routines import address
+from .cpu.schedule.instructions import NONE, Finish, Instruction, Opcode, Operand, RuleRecord, padded
 from .formulas import Formula, operand_names, setting_names
 from .formulas.activations import ACTIVATIONS
 from .formulas.losses import ELEMENTWISE_LOSSES
-from .plan.layout import LINE_BYTES, aligned_zeros, row_stride
-from .plan.ops import NONE, Finish, Kind, Op, Operand, padded, record_dtype
+from .graph.layout import row_stride
+from .memory import LINE_BYTES, address, aligned_zeros, structure
 
 _BOUNDS = np.array([0, 1], np.int64)
-_CALL_FIELDS = ["rows", "shard_rows", "piece_rows", "ops", "tallies", "rates"]
+_ONE_TICK = dict.fromkeys(("batches", "batch_rows", "chunks", "shards", "op_count", "sweeps"), 1)
+_ONE_TICK["bounds"] = address(_BOUNDS)
 
 
 class _Call:
@@ -47,21 +48,14 @@ class _Call:
         view[...] = matrix
         return operand
 
-    def run(self, rows: int, op: Op, rates: int = 0) -> float:
+    def run(self, rows: int, op: Instruction, rates: int = 0) -> float:
         """Returns the mean of the rows' losses."""
-        job, ops = _blank_job(self.dtype).copy(), np.array([op], record_dtype(Op, self.dtype))
-        tallies = np.zeros((rows if op.kind in (Kind.LOSS, Kind.CROSS_ENTROPY) else 1, TALLY_STRIDE))
-        job[_CALL_FIELDS] = (rows, rows, rows, address(ops), address(tallies), rates)
-        loop(self.dtype).call(address(job), threads.spare(), 0, 1, 0, 1)
+        instruction = structure(Instruction, self.dtype)(*op[:-1], op.code.split)
+        tallies = np.zeros((rows if op.code in (Opcode.LOSS, Opcode.CROSS_ENTROPY) else 1, TALLY_STRIDE))
+        job = structure(Job, self.dtype)(rows, shard_rows=rows, piece_rows=rows, rates=rates, **_ONE_TICK)
+        job.ops, job.tallies, job.optimizer = ctypes.addressof(instruction), address(tallies), RuleRecord()
+        compiled_for(self.dtype).call(ctypes.addressof(job), threads.spare(), 0, 1, 0, 1)
         return sum(tallies[:, 0].tolist()) / rows
-
-
-@functools.cache
-def _blank_job(dtype: np.dtype) -> np.ndarray:
-    """One tick of one operation. Making the record would take longer than a small call's arithmetic."""
-    sizes = dict.fromkeys(("batches", "batch_rows", "chunks", "shards", "op_count", "sweeps"), 1)
-    unset = dict.fromkeys((*_CALL_FIELDS, "loop", "parameters", "scratch"), 0)
-    return np.array([Job(**sizes | unset | {"bounds": address(_BOUNDS)})], record_dtype(Job, dtype))  # type: ignore[arg-type]
 
 
 def matmul(x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, relu: bool = False) -> np.ndarray:
@@ -72,8 +66,8 @@ def matmul(x: ArrayLike, weights: ArrayLike, bias: ArrayLike | None = None, *, r
     if biases and biases[0].shape != weights.shape[1:]:
         raise ValueError(f"bias has shape {biases[0].shape}, but weights has {weights.shape[1]} columns")
     target, result = call.new(len(x), weights.shape[1])
-    op = Op(
-        Kind.PRODUCT, weights.shape[1], len(weights), source=call.read(x), weights=call.read(weights), target=target
+    op = Instruction(
+        Opcode.PRODUCT, weights.shape[1], len(weights), source=call.read(x), weights=call.read(weights), target=target
     )
     addend = call.read(biases[0][None])._replace(stride=0) if biases else NONE
     call.run(len(x), op._replace(bias=addend, finish=Finish.RECTIFY if relu else Finish.NOTHING))
@@ -86,7 +80,9 @@ def activation(name: str, z: ArrayLike, **settings: float) -> tuple[np.ndarray, 
     certain = {key: formula for key, formula in ACTIVATIONS.items() if "noise" not in operand_names(formula)}
     values = _settings(name, certain, settings)
     (target, value), (slopes, slope) = call.new(1, z.size), call.new(1, z.size)
-    op = Op(Kind.ACTIVATE, z.size, source=call.read(z.reshape(1, -1)), target=target, slopes=slopes, settings=values)
+    op = Instruction(
+        Opcode.ACTIVATE, z.size, source=call.read(z.reshape(1, -1)), target=target, slopes=slopes, settings=values
+    )
     call.run(1, op._replace(formula=list(ACTIVATIONS).index(name)))
     return value.reshape(z.shape), slope.reshape(z.shape)
 
@@ -103,9 +99,11 @@ def loss_and_gradient(name: str, outputs: ArrayLike, targets: ArrayLike, **setti
         )
     values = _settings(name, {**ELEMENTWISE_LOSSES, "cross_entropy": lambda: None}, settings)
     deltas, gradient = call.new(*outputs.shape)
-    op = Op(Kind.CROSS_ENTROPY, outputs.shape[1], source=call.read(outputs), target=call.read(targets), deltas=deltas)
+    op = Instruction(
+        Opcode.CROSS_ENTROPY, outputs.shape[1], source=call.read(outputs), target=call.read(targets), deltas=deltas
+    )
     if name in ELEMENTWISE_LOSSES:
-        op = op._replace(kind=Kind.LOSS, formula=list(ELEMENTWISE_LOSSES).index(name), settings=values)
+        op = op._replace(code=Opcode.LOSS, formula=list(ELEMENTWISE_LOSSES).index(name), settings=values)
     return call.run(len(outputs), op), gradient
 
 
@@ -123,7 +121,7 @@ def sgd_update(weights: np.ndarray, gradient: ArrayLike, learning_rate: float) -
     call, rates = _Call(weights.dtype), np.array([float(learning_rate)])
     gradient = gradient.copy() if np.may_share_memory(gradient, weights) else gradient
     row = weights.reshape(1, -1)
-    op = Op(Kind.UPDATE, weights.size, 1, weights=call.read(row), deltas=call.read(gradient.reshape(1, -1)))
+    op = Instruction(Opcode.UPDATE, weights.size, 1, weights=call.read(row), deltas=call.read(gradient.reshape(1, -1)))
     call.run(1, op, rates=address(rates))
     updated = call.buffers[op.weights.start][0, : weights.size].reshape(weights.shape)
     if not np.may_share_memory(updated, weights):

@@ -145,17 +145,24 @@ def test_what_it_cannot_do_is_refused_by_name():
     trainer = classifier(device="cuda")
     with pytest.raises(ValueError, match="does not take sparse input"):
         trainer.fit(scipy.sparse.csr_array(X), y, epochs=1)
+    for layer in (fastnn.LayerNorm(), fastnn.Residual([Dense(3)])):
+        with pytest.raises(ValueError, match="Residual and LayerNorm"):
+            classifier(layer, device="cuda").fit(X, y, epochs=1)
 
 
 def test_a_block_asks_for_no_more_shared_memory_than_there_is():
+    from fastnn.model import built
+    from fastnn_kernels.cpu.schedule.batching import Form
     from fastnn_kernels.cuda import runtime
     from fastnn_kernels.cuda.program import Purpose
-    from fastnn_kernels.plan.stages import Form, Objective
+    from fastnn_kernels.graph.steps import Objective
 
     on_chip = set()
     for units in range(1, 400, 13):
-        engine = fastnn.Sequential([Dense(units), Dense(30)], dtype="float64")._built(20).backend("cuda")
-        workspace = engine.workspace(Purpose(Form(), Objective("mse"), 8), 2, crowded=True)
+        engine = built(fastnn.Sequential([Dense(units), Dense(30)], dtype="float64"), 20).backend("cuda")
+        workspace = engine.workspace(
+            Purpose(engine.architecture.training, Form(), Objective("mse"), 8), 2, crowded=True
+        )
         assert workspace.shared_bytes <= runtime.limits().shared_bytes
         on_chip.add(workspace.on_chip)
     assert on_chip == {True, False}

@@ -30,7 +30,6 @@ ARGUMENTS = {
     "survey": "iiiiiuiii",
 }
 READ_IN_FLOAT64 = ("convert", "survey")
-REGISTERS = 65536  # for one block
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +57,7 @@ def resources(ptx, architecture):
     log = bytearray(nvjitlink.get_info_log_size(linker))
     nvjitlink.get_info_log(linker, log)
     nvjitlink.destroy(linker)
-    patterns = {"registers": r"[Uu]sed (\d+) registers", "spills": r"(\d+) bytes spill", "shared": r"(\d+) bytes smem"}
+    patterns = {"spills": r"(\d+) bytes spill", "shared": r"(\d+) bytes smem"}
     return {name: max(map(int, re.findall(pattern, log.decode()))) for name, pattern in patterns.items()}
 
 
@@ -75,8 +74,12 @@ def test_kernel(name, dtype):
     for architecture in ("sm_80", "sm_90"):
         used = resources(ptx, architecture)
         assert used["spills"] == 0
-        assert used["registers"] * runtime.most_threads(name, np.dtype(dtype)) <= REGISTERS
         assert used["shared"] <= 1024  # sm_90 reserves this. Ours is dynamic, and test_backend.py checks it
+
+
+def test_a_spill_would_be_caught():
+    function, kinds = launches.phase.function, (numba.int64, numba.int64, numba.int64, numba.float64)
+    assert resources(cuda.compile_ptx(function, kinds, cc=(8, 0), launch_bounds=1024)[0], "sm_80")["spills"]
 
 
 def test_a_promoted_constant_would_be_caught():

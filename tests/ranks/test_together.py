@@ -11,8 +11,8 @@ from sklearn.model_selection import KFold
 import fastnn
 from cases import BODIES, assert_same_weights, classifier, examples, regressor
 from fastnn import SGD, BatchNorm, Dense, Dropout, Standardize
-from fastnn._backends import ranks
-from fastnn_kernels.cpu.workspace import Workspace
+from fastnn._backends import mpi
+from fastnn_kernels.cpu.program import Workspace
 
 COMM = MPI.COMM_WORLD
 IS_LAST = COMM.rank == COMM.size - 1
@@ -58,7 +58,7 @@ def test_a_full_batch_on_uneven_shards_is_one_process(body, rows):
 def test_batches_have_batch_size_rows_in_all(batch_size):
     together, alone = pair(Dense(9, "tanh", l2=0.01), Dropout(0.2), BatchNorm(), batch_size=batch_size, shuffle=False)
     shards = COMM.allgather(mine(np.arange(len(X)))[0])
-    starts = list(ranks.shares(np.append(np.arange(0, len(X), batch_size), len(X)), list(map(len, shards))))
+    starts = list(mpi.shares(np.append(np.arange(0, len(X), batch_size), len(X)), list(map(len, shards))))
     batches = zip(*(np.split(shard, own[1:-1]) for shard, own in zip(shards, starts, strict=True)), strict=True)
     order = np.concatenate([rows for batch in batches for rows in batch])
     for trainer in (together, alone):
@@ -151,7 +151,7 @@ def test_a_failure_at_any_point_of_an_epoch_is_undone_on_all(error, every, monke
 
     def failing(*arguments):
         calls.pop() if calls else signal.raise_signal(signal.SIGINT) if error is KeyboardInterrupt else [0] * 2**60
-        run(*arguments)
+        return run(*arguments)
 
     if IS_LAST:
         monkeypatch.setattr(Workspace, "_run", failing)

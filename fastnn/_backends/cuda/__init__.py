@@ -4,6 +4,6 @@ from .availability import require_gpu
 
 require_gpu()
 
-from .engine import Engine  # noqa: E402
+from .engine import Backend  # noqa: E402
 
-__all__ = ["Engine"]
+__all__ = ["Backend"]

@@ -4,23 +4,26 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnn_kernels.cpu.schedule.instructions import rule_record
 from fastnn_kernels.cuda import running
 from fastnn_kernels.cuda.program import Purpose
-from fastnn_kernels.cuda.records import Job
+from fastnn_kernels.cuda.records import DeviceJob
 from fastnn_kernels.cuda.runtime import Buffer
 from fastnn_kernels.cuda.tables import DeviceTable
 from fastnn_kernels.formulas.hashing import shuffle_grid
-from fastnn_kernels.plan.ops import optimizer_record
-from fastnn_kernels.plan.stages import Objective
+from fastnn_kernels.graph.steps import Objective
+from fastnn_kernels.graph.tensors import Tensor
 
 from ..._data.device import DeviceFeatures
-from ..protocol import Dataset, Pass, Scaling, Trained, delivered
+from ..protocol import Dataset, Plan, Scaling, delivered, shuffle_key
 
 LOCK = threading.RLock()  # there is one stream, and a graph is recorded from all that enters it
+NO_MOMENTS = SimpleNamespace(moments=np.empty(0, np.float32))
 
 
 class Uploads:
@@ -53,11 +56,10 @@ class Order(NamedTuple):
     """A job that is ready to run, and what to make of its outcome."""
 
     session: "Session"  # which owns the memory that the job points to
-    workspace: running.Workspace
-    job: Job
+    workspace: running.DeviceWorkspace
+    job: DeviceJob
     rates: np.ndarray | None
-    begun: Callable[[], None]
-    answer: Callable[[running.Outcome], Any]
+    answer: Callable[[running.Totals], Any]
 
 
 def run_orders(orders: Sequence[Order], report: Callable[[float], None]) -> list[Any]:
@@ -71,11 +73,7 @@ def run_orders(orders: Sequence[Order], report: Callable[[float], None]) -> list
             if order.rates is not None:
                 jobs[index], address = order.job._replace(rates=address), address + len(order.rates) * dtype.itemsize
 
-    def begun() -> None:
-        for order in orders:
-            order.begun()
-
-    outcomes = running.run([(order.workspace, job) for order, job in zip(orders, jobs, strict=True)], report, begun)
+    outcomes = running.run([(order.workspace, job) for order, job in zip(orders, jobs, strict=True)], report)
     return [order.answer(outcome) for order, outcome in zip(orders, outcomes, strict=True)]
 
 
@@ -85,13 +83,14 @@ class Session:
             raise ValueError('device="cuda" does not take sparse input; use device="cpu", or pass X.toarray()')
         if data.features.shape[0] >= 2**31:
             raise ValueError(f'device="cuda" takes at most 2**31 - 1 rows, not {data.features.shape[0]}')
-        self._engine, self._rows, self._form = engine, data.rows, data.form
+        self._engine, self._form, self._entries = engine, data.form, data.entries()
+        self.rows = self._rows = data.rows
         self._target_scaling = data.target_scaling
-        self._uploads: Uploads = beside._uploads if beside else CROWD_UPLOADS.get() or Uploads()
-        uploads, dtype = self._uploads, engine.layout.dtype
+        self.uploads: Uploads = beside.uploads if beside else CROWD_UPLOADS.get() or Uploads()
+        uploads, dtype = self.uploads, engine.layout.dtype
 
-        def vector(array: np.ndarray) -> Buffer:
-            return uploads.get(array, "vector", lambda: Buffer.of(array))
+        def vector(array: np.ndarray, kind: Any = np.int32) -> Buffer:
+            return uploads.get(array, kind, lambda: Buffer.of(array.astype(kind)))
 
         with LOCK:
             held: dict[str, Any] = {"features": uploads.table(data.features, dtype, data.feature_scaling)}
@@ -103,34 +102,40 @@ class Session:
                     else {"targets": uploads.table(data.targets, dtype, data.target_scaling)}
                 )
             if data.weights is not None:
-                held["row_weights"] = vector(data.weights)
-            if data.subset is not None:
-                held["subset"] = Buffer.of(data.subset.astype(np.int32))
+                held["row_weights"] = vector(data.weights, dtype)
+            if self._entries is not None:
+                held["subset"] = Buffer.of(self._entries.astype(np.int32))
         self._held, self._addresses = held, {name: buffer.address for name, buffer in held.items()}
 
-    def train(self, plan: Pass, threads: int | None, report: Callable[[float], None]) -> Trained:
+    def train(self, plan: Plan, state: Any, threads: int | None, report: Callable[[float], None]) -> tuple[float, bool]:
         with LOCK:
-            return run_orders([self.training_order(plan)], report)[0]
+            return run_orders([self.training_order(plan, state)], report)[0]
 
-    def infer(self, depth: int | None, objective: Objective | None, threads: int | None) -> tuple[np.ndarray, float]:
+    def calibrate(self, threads: int | None) -> None:
         with LOCK:
-            return run_orders([self.inference_order(depth, objective)], lambda fraction: None)[0]
+            run_orders([self.calibration_order()], lambda fraction: None)
+
+    def infer(
+        self, output: Tensor | None, objective: Objective | None, threads: int | None
+    ) -> tuple[np.ndarray, float]:
+        with LOCK:
+            return run_orders([self.inference_order(output, objective)], lambda fraction: None)[0]
 
     def differentiate(self, threads: int | None) -> np.ndarray:
         raise ValueError('input_gradient does not run on device="cuda"; use device="cpu"')
 
-    def training_order(self, plan: Pass) -> Order:
+    def training_order(self, plan: Plan, state: Any) -> Order:
         engine, rows, fields = self._engine, self._rows, dict[str, Any](self._addresses)
-        purpose = Purpose(self._form, plan.objective, plan.largest_batch(rows))
-        workspace = engine.workspace(purpose, len(plan.moments), self._uploads.crowded)
-        engine.upload(plan.moments)
-        if isinstance(plan.order, int):
-            fields["shuffle"] = (plan.order, *shuffle_grid(rows))
-        elif plan.order is not None:
+        purpose = Purpose(engine.architecture.training, self._form, plan.objective, plan.largest_batch(rows))
+        workspace = engine.workspace(purpose, len(state.moments), self.uploads.crowded)
+        engine.upload(state)
+        if plan.shuffle is True:
+            fields["shuffle"] = (shuffle_key(state.counters), *shuffle_grid(rows))
+        elif plan.shuffle is not False:
             given = self._held.get("given") or self._held.setdefault("given", Buffer(rows, np.int32))
-            given.write(plan.order.astype(np.int32))
+            given.write((plan.shuffle[0] if self._entries is None else self._entries[plan.shuffle[0]]).astype(np.int32))
             fields["subset"] = given.address
-        job = Job(
+        job = DeviceJob(
             rows,
             plan.batches,
             plan.batch_rows,
@@ -139,22 +144,31 @@ class Session:
             **fields,
             state=engine.state,
             saved=engine.saved,
-            optimizer=optimizer_record(plan.rule, engine.places.size, engine.layout.size),
+            optimizer=rule_record(plan.rule, engine.places.size, engine.layout.size),
             rate_step=len(plan.rates) > 1,
-            first_step=plan.first_step,
-            noise_key=plan.noise_key,
+            first_step=state.counters.steps,
+            noise_key=state.counters.noise_key,
         )
+        return Order(self, workspace, job, plan.rates, lambda done: (done.loss / rows, done.finite))
+
+    def calibration_order(self) -> Order:
+        engine, rows = self._engine, self._rows
+        purpose = Purpose(engine.architecture.calibration, self._form, None, rows)
+        workspace = engine.workspace(purpose, 0, self.uploads.crowded)
+        engine.upload(engine.trained or NO_MOMENTS)
+        fields = workspace.fields | self._addresses | {"state": engine.state, "saved": engine.saved}
         return Order(
-            self, workspace, job, plan.rates, engine.mark_saved, lambda done: Trained(done.loss / rows, done.finite)
+            self, workspace, DeviceJob(rows, 1, rows, workspace.program.chunks, **fields), None, lambda done: None
         )
 
-    def inference_order(self, depth: int | None, objective: Objective | None) -> Order:
+    def inference_order(self, output: Tensor | None, objective: Objective | None) -> Order:
         engine, rows = self._engine, self._rows
-        workspace = engine.workspace(Purpose(self._form, objective, None, depth), 0, self._uploads.crowded)
+        purpose = Purpose(engine.architecture.inference, self._form, objective, None, output)
+        workspace = engine.workspace(purpose, 0, self.uploads.crowded)
         engine.upload(None)
-        width, chunks = 0 if depth is None else engine.layout.width(depth), -(-rows // workspace.program.chunk_rows)
+        width, chunks = output.width if output else 0, -(-rows // workspace.program.chunk_rows)
         outputs = Buffer(rows * width, engine.layout.dtype) if width else None
-        job = Job(
+        job = DeviceJob(
             rows,
             1,
             rows,
@@ -165,8 +179,8 @@ class Session:
             outputs=outputs.address if outputs else 0,
         )
 
-        def answer(done: running.Outcome) -> tuple[np.ndarray, float]:
+        def answer(done: running.Totals) -> tuple[np.ndarray, float]:
             table = outputs.read().reshape(rows, width) if outputs else np.empty((rows, 0))
             return delivered(table, done.loss / rows, self._target_scaling)
 
-        return Order(self, workspace, job, None, lambda: None, answer)
+        return Order(self, workspace, job, None, answer)

@@ -1,5 +1,5 @@
 """The same arithmetic in plain NumPy, as a textbook gives it. It shares no formula with the kernels."""
 
-from .engine import Engine
+from .engine import Backend
 
-__all__ = ["Engine"]
+__all__ = ["Backend"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, log_softmax, ndtr, softmax
 
-from fastnn_kernels.plan.stages import Rule
+from fastnn_kernels.graph.steps import Rule
 
 Array = np.ndarray
 

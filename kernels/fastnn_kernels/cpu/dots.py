@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.lowering import FEW_ROWS
-from ..plan.ops import Finish
 from ..staging import Value, Variable, cases, kernel, loop_while, span, when
 from .matrix import Matrix
 from .packing import swapped
+from .schedule.instructions import Finish
+from .schedule.lowering import FEW_ROWS
 from .tile import Epilogue, finished
 from .tuning import TUNING
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from ..formulas import configured, hashing, operand_names
 from ..formulas.activations import ACTIVATIONS
-from ..plan.ops import Finish, Op
-from ..staging import Value, cases, constant, kernel, span, when
+from ..staging import Value, cases, constant, either, kernel, span, when
 from .job import Chunk, Job
 from .matrix import Matrix
+from .schedule.instructions import Finish, Instruction
 from .tile import finished
 
 
@@ -19,10 +19,8 @@ def _derived(*numbers: Any) -> Any:
 
 
 @kernel(shared=True)
-def activate(job: Job, op: Op, chunk: Chunk, source: Matrix, target: Matrix, slopes: Matrix) -> None:
-    """If there are `slopes`, they become the formula's, times what they held if `op.finish` says so."""
-    columns, compounds = op.columns, op.finish == Finish.MULTIPLY
-    layer_key = _derived(job.noise_key, chunk.step, op.layer)
+def activate(job: Job, op: Instruction, chunk: Chunk, source: Matrix, target: Matrix, slopes: Matrix) -> None:
+    columns, layer_key = op.columns, _derived(job.noise_key, chunk.step, op.stream)
 
     for formula in cases(op.formula, ACTIVATIONS.values()):
         function = configured(formula, op.settings)
@@ -35,23 +33,33 @@ def activate(job: Job, op: Op, chunk: Chunk, source: Matrix, target: Matrix, slo
                     operands.append(hashing.uniform(hashing.derive(row_key, units), source.dtype))
                 value, slope = function(*operands)
                 target.store(row, column, padded(value))
-                with when(slopes.exists & ~compounds):
+                with when(slopes.exists):
                     slopes.store(row, column, slope)
-                with when(compounds):
-                    slopes.store(row, column, slope * slopes.load(row, column))
 
 
 @kernel()
-def finish_in_place(op: Op, rows: Value, target: Matrix, slopes: Matrix) -> None:
+def finish_rows(op: Instruction, rows: Value, source: Matrix, slopes: Matrix, target: Matrix) -> None:
     columns = op.columns
     for finish in cases(op.finish, Finish):
         for row in span(rows):
             for column in target.vectors(columns):
-                target.store(row, column, finished(finish, target.load(row, column), slopes.row(row) + column))
+                target.store(row, column, finished(finish, source.load(row, column), slopes.row(row) + column))
+
+
+@kernel(shared=True)
+def multiply_add(rows: Value, columns: Value, source: Matrix, factor: Matrix, addend: Matrix, target: Matrix) -> None:
+    """A null `factor` or `addend` is left out."""
+    for multiplies in either(factor.exists):
+        for adds in either(addend.exists):
+            for row in span(rows):
+                for column in target.vectors(columns):
+                    value = source.load(row, column)
+                    value = value * factor.load(row, column) if multiplies else value
+                    target.store(row, column, value + addend.load(row, column) if adds else value)
 
 
 @kernel()
-def select(op: Op, rows: Value, target: Matrix) -> None:
+def select(op: Instruction, rows: Value, target: Matrix) -> None:
     for row in span(rows):
         for column in target.vectors(op.columns):
             target.store(row, column, target.splat(0))

@@ -1,4 +1,4 @@
-"""The compiled loop that walks a program. It is the same code for every network."""
+"""The compiled interpreter, which walks a program. It is the same code for every network."""
 
 import ctypes
 import functools
@@ -9,20 +9,28 @@ import numpy as np
 from numba import from_dtype, types
 from numba.np.numpy_support import as_dtype
 
-from ..plan.layout import LINE_BYTES
-from ..plan.ops import Kind, Op, record_dtype
-from ..plan.ticks import locate
+from ..memory import LINE_BYTES, record_dtype
 from ..staging import Pointer, Value, kernel
 from .compilation import exported, inner
 from .dots import dots, dots_of_row
-from .elementwise import activate, finish_in_place, select
+from .elementwise import activate, finish_rows, multiply_add, select
 from .job import Chunk, Job, Team
 from .learning import apply_gradient, learn, sum_gradients
 from .losses import cross_entropy, elementwise_loss
 from .matrix import Strided, corner, item_bytes, operands
-from .normalization import moments, norm_gradient, normalize, normalize_backward, track
+from .normalization import (
+    moments,
+    norm_gradient,
+    normalize,
+    normalize_backward,
+    standardize,
+    standardize_backward,
+    track,
+)
 from .pairs import pair_columns, pair_shared
 from .product import multiply
+from .schedule.instructions import Instruction, Opcode, Split
+from .schedule.ticks import locate
 from .softmax import softmax, softmax_backward
 from .sparse import sparse_gradient, sparse_product
 from .system import FLUSH_SUBNORMALS, float_mode, set_float_mode
@@ -30,14 +38,14 @@ from .tables import gather, scatter
 from .team import barrier, share, turns_taken
 from .tile import Epilogue, multiply_row
 from .tuning import GROUP_COLUMNS
-from .update import Pace, pace_of
+from .update import StepSizes, penalize, step_sizes
 
 inner(locate)
 
 
-@kernel(lambda job, position, like: from_dtype(record_dtype(Op, as_dtype(like.dtype))))
+@kernel(lambda job, position, like: from_dtype(record_dtype(Instruction, as_dtype(like.dtype))))
 def _op_at(job: Job, position: Value, like: Pointer) -> Pointer:
-    return Pointer.at(job.ops, np.uint8) + position * record_dtype(Op, like.dtype).itemsize
+    return Pointer.at(job.ops, np.uint8) + position * record_dtype(Instruction, like.dtype).itemsize
 
 
 @kernel(types.int64)
@@ -46,7 +54,7 @@ def _bound(job: Job, sweep: Value) -> Value:
 
 
 @inner
-def column_groups(op: Op, chunk: Chunk, team: Team) -> int:
+def column_groups(op: Instruction, chunk: Chunk, team: Team) -> int:
     """Into how many a team cuts a divisible product's columns, so that each member's block is nearly square."""
     groups = 1
     for count in range(2, min(team.size, op.columns // GROUP_COLUMNS) + 1):
@@ -56,7 +64,7 @@ def column_groups(op: Op, chunk: Chunk, team: Team) -> int:
 
 
 @inner
-def on_my_block(job: Job, op: Op, chunk: Chunk, team: Team, groups: int) -> None:
+def on_my_block(job: Job, op: Instruction, chunk: Chunk, team: Team, groups: int) -> None:
     """A product. Each element is summed in one order whoever has it, so its cut may follow the team's size."""
     top, rows, left, columns = chunk.place, chunk.mine, 0, op.columns
     if groups > 1:
@@ -67,7 +75,7 @@ def on_my_block(job: Job, op: Op, chunk: Chunk, team: Team, groups: int) -> None
     source, end = corner(on.source, 0, -left), Epilogue(on.target, on.bias, op.finish, on.slopes)
     weights = corner(on.deltas, -top, 0) if op.paired else on.weights
     weights = corner(weights, left, -left) if op.transposed else weights
-    if op.kind == Kind.DOTS:
+    if op.code == Opcode.DOTS:
         if rows == 1:
             dots_of_row(columns, op.depth, source, weights, end)
         else:
@@ -80,60 +88,71 @@ def on_my_block(job: Job, op: Op, chunk: Chunk, team: Team, groups: int) -> None
 
 
 @inner
-def on_my_rows(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
-    kind, rows, on = op.kind, chunk.mine, operands(job, op, chunk.place, 0, team.spare)
-    if kind == Kind.SPARSE_PRODUCT:
+def on_my_rows(job: Job, op: Instruction, chunk: Chunk, team: Team) -> None:
+    code, rows, on = op.code, chunk.mine, operands(job, op, chunk.place, 0, team.spare)
+    if code == Opcode.SPARSE_PRODUCT:
         sparse_product(job, op, chunk, on.weights, Epilogue(on.target, on.bias, op.finish, on.slopes))
-    elif kind == Kind.PAIR_SIGNALS:
+    elif code == Opcode.PAIR_SIGNALS:
         pair_columns(rows, op.columns, op.position, on.source, on.target, on.none)
-    elif kind == Kind.GATHER_FEATURES:
+    elif code == Opcode.GATHER_FEATURES:
         gather(job, job.features, chunk, op.columns, on.target)
-    elif kind == Kind.GATHER_TARGETS:
+    elif code == Opcode.GATHER_TARGETS:
         gather(job, job.targets, chunk, op.columns, on.target)
-    elif kind == Kind.SCATTER:
+    elif code == Opcode.SCATTER:
         scatter(job, op, chunk, on.source)
-    elif kind == Kind.SELECT:
+    elif code == Opcode.SELECT:
         select(op, rows, on.target)
-    elif kind == Kind.ACTIVATE:
+    elif code == Opcode.ACTIVATE:
         activate(job, op, chunk, on.source, on.target, on.slopes)
-    elif kind == Kind.FINISH:
-        finish_in_place(op, rows, on.target, on.slopes)
-    elif kind == Kind.SOFTMAX:
+    elif code == Opcode.FINISH:
+        finish_rows(op, rows, on.source, on.slopes, on.target)
+    elif code == Opcode.ADD:
+        multiply_add(rows, op.columns, on.source, on.none, on.deltas, on.target)
+    elif code == Opcode.RESCALE:
+        multiply_add(rows, op.columns, on.source, on.weights, on.bias, on.target)
+    elif code == Opcode.STANDARDIZE:
+        standardize(op, rows, on.source, on.slopes, on.target)
+    elif code == Opcode.STANDARDIZE_BACKWARD:
+        standardize_backward(rows, op.columns, on.source, on.slopes, on.deltas, on.target)
+    elif code == Opcode.SOFTMAX:
         softmax(rows, op.columns, on.source, on.target)
-    elif kind == Kind.SOFTMAX_BACKWARD:
+    elif code == Opcode.SOFTMAX_BACKWARD:
         softmax_backward(rows, op.columns, on.source, on.deltas, on.target)
-    elif kind == Kind.NORMALIZE:
+    elif code == Opcode.NORMALIZE:
         normalize(op, rows, on.source, on.statistics, on.weights, on.target)
-    elif kind == Kind.NORMALIZE_BACKWARD:
+    elif code == Opcode.NORMALIZE_BACKWARD:
         normalize_backward(op, chunk, on.source, on.statistics, on.weights, on.deltas, on.target)
-    elif kind == Kind.LOSS:
+    elif code == Opcode.LOSS:
         elementwise_loss(job, op, chunk, on.source, on.target, on.deltas)
-    elif kind == Kind.CROSS_ENTROPY:
+    elif code == Opcode.CROSS_ENTROPY:
         cross_entropy(job, op, chunk, on.source, on.target, on.deltas)
 
 
 @inner
-def on_my_columns(job: Job, op: Op, chunk: Chunk, team: Team) -> None:
+def on_my_columns(job: Job, op: Instruction, chunk: Chunk, team: Team) -> None:
     first, stop = share(team, op.columns, LINE_BYTES // item_bytes(team.spare))
     on = operands(job, op, 0, first, team.spare)
-    if op.kind == Kind.MOMENTS:
+    if op.code == Opcode.MOMENTS:
         moments(chunk, stop - first, on.source, on.statistics)
-    elif op.kind == Kind.NORM_GRADIENT:
+    elif op.code == Opcode.NORM_GRADIENT:
         norm_gradient(op, chunk, stop - first, on.source, on.statistics, on.deltas)
-    elif op.kind == Kind.TRACK:
+    elif op.code == Opcode.TRACK:
         track(op, stop - first, on.statistics, on.weights)
 
 
 @inner
-def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> None:
+def on_my_weights(job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, team: Team) -> None:
     on = operands(job, op, 0, 0, team.spare)
-    if op.kind == Kind.LEARN:
-        learn(job, op, chunk, pace, team, on)
-    elif op.kind == Kind.GRADIENT:
+    if op.code == Opcode.LEARN:
+        learn(job, op, chunk, sizes, team, on)
+    elif op.code == Opcode.GRADIENT:
         sum_gradients(job, op, chunk, team, on)
-    elif op.kind == Kind.UPDATE:
-        apply_gradient(job, op, pace, team, on)
-    elif op.kind == Kind.SPARSE_GRADIENT:
+    elif op.code == Opcode.UPDATE:
+        apply_gradient(job, op, sizes, team, on)
+    elif op.code == Opcode.PENALIZE:
+        first, stop = share(team, op.depth, 1)
+        penalize(job, op, sizes, first, stop, on.weights)
+    elif op.code == Opcode.SPARSE_GRADIENT:
         first, stop = share(team, op.depth, 1)
         sparse_gradient(job, op, chunk, first, stop, on.deltas, on.target)
     else:
@@ -143,27 +162,27 @@ def on_my_weights(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team) -> Non
 @inner
 def run_ops(job: Job, chunk: Chunk, team: Team, position: int, stop: int, turn: int) -> int:
     """Returns how many barriers this member has now passed, or -1 if the team was told to stop."""
-    pace = pace_of(job, chunk, team.spare)
+    sizes = step_sizes(job, chunk, team.spare)
     while position < stop:
         op = _op_at(job, position, team.spare)
-        waits = op.kind == Kind.BARRIER and team.size > 1
-        if op.kind == Kind.PRODUCT or op.kind == Kind.DOTS:
+        waits = op.code == Opcode.BARRIER and team.size > 1
+        if op.split == Split.BLOCKS:
             groups = column_groups(op, chunk, team) if op.divisible else 1
             waits = groups > 1
             if waits:  # it reads and writes other members' rows
                 turn += 1
-                if not barrier(job, team, turn):
+                if not barrier(job.flags, team.member, team.size, turn):
                     return -1
             on_my_block(job, op, chunk, team, groups)
-        elif op.kind < Kind.MOMENTS:
+        elif op.split == Split.ROWS:
             on_my_rows(job, op, chunk, team)
-        elif op.kind < Kind.GRADIENT:
+        elif op.split == Split.COLUMNS:
             on_my_columns(job, op, chunk, team)
-        elif op.kind < Kind.BARRIER:
-            on_my_weights(job, op, chunk, pace, team)
+        elif op.split == Split.WEIGHTS:
+            on_my_weights(job, op, chunk, sizes, team)
         if waits:
             turn += 1
-            if not barrier(job, team, turn):
+            if not barrier(job.flags, team.member, team.size, turn):
                 return -1
         position += 1
     return turn
@@ -172,8 +191,8 @@ def run_ops(job: Job, chunk: Chunk, team: Team, position: int, stop: int, turn: 
 @inner
 def run_ticks(job: Job, team: Team, first_tick: int, stop_tick: int) -> None:
     # The first barrier holds a member until its team is awake. It passes at once if the member has been here.
-    turn = max(1, turns_taken(job, team)) if team.size > 1 else 0
-    if team.size > 1 and not barrier(job, team, turn):
+    turn = max(1, turns_taken(job.flags, team.member)) if team.size > 1 else 0
+    if team.size > 1 and not barrier(job.flags, team.member, team.size, turn):
         return
     first, stop = share(team, job.shards * job.shard_rows, job.shard_rows)
     for number in range(first_tick, stop_tick):
@@ -200,15 +219,15 @@ def run(job: Job, spare: Pointer, member: int, team_size: int, first_tick: int, 
     set_float_mode(mode)
 
 
-class Loop(NamedTuple):
+class Interpreter(NamedTuple):
     address: int
     call: Callable[[int, int, int, int, int, int], None]  # it releases the GIL
     owner: object  # of the code
 
 
 @functools.cache
-def loop(dtype: np.dtype) -> Loop:
+def compiled_for(dtype: np.dtype) -> Interpreter:
     """`run` for networks of this dtype. The job and the spare are given by address."""
     job, spare = from_dtype(record_dtype(Job, dtype)), types.CPointer(from_dtype(dtype))
     compiled = exported(run, job, spare, *[types.int64] * 4)
-    return Loop(compiled.address, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled.address), compiled)
+    return Interpreter(compiled.address, ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled.address), compiled)

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from ..plan.layout import LINE_BYTES
-from ..plan.ops import Op
+from ..memory import LINE_BYTES
 from .compilation import inner
 from .job import Chunk, Job, Team
 from .matrix import Matrix, Operands, Strided, corner, item_bytes, shift
 from .product import NOTHING, PANEL_BYTES, as_panels, multiply
+from .schedule.instructions import Instruction
 from .team import claim, fetch, share
 from .tile import Epilogue, multiply_block
 from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, GRADIENT_BYTES, PACKED_BYTES, PACKING_ROOM, TUNING
-from .update import Gradient, Pace, update
+from .update import Gradient, StepSizes, update
 
 TILE_ROWS = max(TUNING.tiles)
 
@@ -22,9 +22,9 @@ def _transpose(matrix: Matrix) -> Strided:
 
 
 @inner
-def _my_block(op: Op, team: Team) -> tuple[int, int, int, int]:
+def _my_block(op: Instruction, team: Team) -> tuple[int, int, int, int]:
     """This member's rows of a segment, and its columns. Penalties are tallied by row, so only a bias is cut across."""
-    if op.depth == 1 and not op.treatment.decay:
+    if op.depth == 1 and not op.group.decay:
         left, right = share(team, op.columns, LINE_BYTES // item_bytes(team.spare))
         return 0, 1, left, right
     top, bottom = share(team, op.depth, 2 if op.depth > 2 * team.size else 1)
@@ -32,16 +32,16 @@ def _my_block(op: Op, team: Team) -> tuple[int, int, int, int]:
 
 
 @inner
-def _depth(op: Op, rows: int) -> int:
+def _depth(op: Instruction, rows: int) -> int:
     return (rows + 1) >> 1 if op.paired else rows
 
 
 @inner
-def learn(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) -> None:
+def learn(job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, team: Team, on: Operands) -> None:
     """Computes this member's part of the gradient a block at a time, and applies each while it is in L1."""
     (first, stop, column, right), depth = _my_block(op, team), _depth(op, chunk.rows)
     size = item_bytes(team.spare)
-    if op.treatment.decay:  # a bias comes after its weights, which have fetched the same deltas
+    if op.group.decay:  # a bias comes after its weights, which have fetched the same deltas
         fetch(team, on.deltas, depth)
         claim(team, corner(on.weights, first, 0), stop - first)
     # A block's sums must be complete, so a deep product gives up width instead.
@@ -59,13 +59,13 @@ def learn(job: Job, op: Op, chunk: Chunk, pace: Pace, team: Team, on: Operands) 
         while row < stop:
             rows = min(block_rows, stop - row)
             multiply_block(rows, columns, depth, _transpose(corner(on.source, 0, row)), panels, end, op.paired)
-            update(job, op, pace, row, rows, columns, gradient, corner(on.weights, row, column))
+            update(job, op, sizes, row, rows, columns, gradient, corner(on.weights, row, column))
             row += rows
         column += columns
 
 
 @inner
-def sum_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) -> None:
+def sum_gradients(job: Job, op: Instruction, chunk: Chunk, team: Team, on: Operands) -> None:
     """Each of this member's shards into a copy of its own; or, if there is one copy, all rows into its part of that."""
     (top, bottom, left, right), first, stop, step, place = _my_block(op, team), 0, chunk.rows, chunk.rows, 0
     if op.shards > 1:
@@ -80,11 +80,11 @@ def sum_gradients(job: Job, op: Op, chunk: Chunk, team: Team, on: Operands) -> N
 
 
 @inner
-def apply_gradient(job: Job, op: Op, pace: Pace, team: Team, on: Operands) -> None:
+def apply_gradient(job: Job, op: Instruction, sizes: StepSizes, team: Team, on: Operands) -> None:
     first, stop = share(team, op.depth + (op.bias.start != 0), 1)
     if op.shards > 1:
         for shard in range(op.shards):
             fetch(team, corner(on.deltas, first, shard * op.shard_stride), stop - first)
     claim(team, corner(on.weights, first, 0), stop - first)
     gradient = Gradient(corner(on.deltas, first, 0), on.source, op.shards)
-    update(job, op, pace, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))
+    update(job, op, sizes, first, stop - first, op.columns, gradient, corner(on.weights, first, 0))

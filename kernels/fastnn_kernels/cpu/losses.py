@@ -5,25 +5,26 @@ from typing import Any
 import numpy as np
 
 from ..formulas import Formula, configured, elementary, losses
-from ..plan.ops import Op
 from ..staging import Pointer, Variable, cases, constant, either, kernel, span, stack_array, when
 from .job import Chunk, Job
 from .matrix import Matrix
+from .schedule.instructions import Instruction
 from .softmax import exponentiated
-from .tables import row_at, tally
+from .tables import entry_at, row_at, tally
 
 LEAST_RUN_ROWS = 4
 
 
-def _weight(job: Job, op: Op, position: Any) -> Any:
+def _weight(job: Job, op: Instruction, position: Any) -> Any:
     weight = Variable(op.output_weight)
     with when(job.row_weights != 0):
-        weight.value *= Pointer.at(job.row_weights, weight.value.dtype)[row_at(job, position)]
+        given = Pointer.at(job.row_weights, weight.value.dtype)[row_at(job, position)]
+        weight.value *= np.where(entry_at(job, position) < 0, 0, given)
     return weight.value
 
 
 @kernel(shared=True)
-def elementwise_loss(job: Job, op: Op, chunk: Chunk, outputs: Matrix, targets: Matrix, deltas: Matrix) -> None:
+def elementwise_loss(job: Job, op: Instruction, chunk: Chunk, outputs: Matrix, targets: Matrix, deltas: Matrix) -> None:
     columns, per_row = op.columns, 1 / chunk.batch_rows.astype(outputs.dtype)
     first, second = (stack_array(outputs.lanes, outputs.dtype) for _ in range(2))
 
@@ -56,7 +57,7 @@ def elementwise_loss(job: Job, op: Op, chunk: Chunk, outputs: Matrix, targets: M
 
 
 @kernel(shared=True)
-def cross_entropy(job: Job, op: Op, chunk: Chunk, logits: Matrix, targets: Matrix, deltas: Matrix) -> None:
+def cross_entropy(job: Job, op: Instruction, chunk: Chunk, logits: Matrix, targets: Matrix, deltas: Matrix) -> None:
     """Against `targets` if there are any, or else the job's labels."""
     columns, per_row = op.columns, 1 / chunk.batch_rows.astype(logits.dtype)
     log_totals = stack_array(logits.lanes, logits.dtype)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from ..plan.ops import Op, Operand
 from ..staging import Pointer, Value, constant, kernel, span
 from .compilation import inner
 from .job import Job
+from .schedule.instructions import Instruction, Operand
 from .tuning import lanes_of
 
 
@@ -124,7 +124,7 @@ def _matrix(base: int, operand: Operand, row: int, column: int, like: Pointer) -
 
 
 @inner
-def operands(job: Job, op: Op, row: int, column: int, like: Pointer) -> Operands:
+def operands(job: Job, op: Instruction, row: int, column: int, like: Pointer) -> Operands:
     """From this row of the chunk, and this column, on. Their elements have the type of `like`'s."""
     return Operands(
         _matrix(job.scratch, op.source, row, column, like),

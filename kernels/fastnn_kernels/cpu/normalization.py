@@ -1,4 +1,4 @@
-"""Batch normalisation, forward and back. Each pass walks down one vector of columns at a time."""
+"""Normalisation, forward and back: of columns, down one vector of them at a time; and of rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..formulas import normalization as formulas
-from ..plan.layout import NormRow
-from ..plan.ops import Op, StatisticsRow
-from ..staging import Pointer, Value, Variable, kernel, span, when
+from ..staging import Pointer, Value, Variable, kernel, span, stack_array, when
 from .job import Chunk
 from .matrix import Matrix
+from .schedule.instructions import Instruction, NormRow, StatisticsRow
 
 SUMS_AT_ONCE = 4
 
@@ -26,7 +25,7 @@ def _sum_rows(rows: Value, zero: Any, term: Callable[[Any], Any]) -> Any:
     return sum(total.value for total in sums)
 
 
-def _standardizer(op: Op, source: Matrix, statistics: Matrix, column: Any) -> tuple[Callable[[Any], Any], Any]:
+def _standardizer(op: Instruction, source: Matrix, statistics: Matrix, column: Any) -> tuple[Callable[[Any], Any], Any]:
     mean = statistics.load(StatisticsRow.MEAN, column)
     inverse = formulas.inverse_deviation(statistics.load(StatisticsRow.VARIANCE, column), op.settings[0])
     return lambda row: formulas.standardized(source.load(row, column), mean, inverse), inverse
@@ -68,7 +67,9 @@ def _squared(x: Any) -> Any:
 
 
 @kernel(shared=True)
-def normalize(op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: Matrix, target: Matrix) -> None:
+def normalize(
+    op: Instruction, rows: Value, source: Matrix, statistics: Matrix, weights: Matrix, target: Matrix
+) -> None:
     for column in source.vectors(op.columns):
         standard, _ = _standardizer(op, source, _batch_or_running(statistics, weights), column)
         gain, shift = weights.load(NormRow.GAIN, column), weights.load(NormRow.SHIFT, column)
@@ -77,7 +78,9 @@ def normalize(op: Op, rows: Value, source: Matrix, statistics: Matrix, weights: 
 
 
 @kernel(shared=True)
-def norm_gradient(op: Op, chunk: Chunk, columns: Value, source: Matrix, statistics: Matrix, deltas: Matrix) -> None:
+def norm_gradient(
+    op: Instruction, chunk: Chunk, columns: Value, source: Matrix, statistics: Matrix, deltas: Matrix
+) -> None:
     def take_in(column: Any) -> None:
         standard, _ = _standardizer(op, source, statistics, column)
         terms = {
@@ -94,7 +97,7 @@ def norm_gradient(op: Op, chunk: Chunk, columns: Value, source: Matrix, statisti
 
 @kernel(shared=True)
 def normalize_backward(
-    op: Op, chunk: Chunk, source: Matrix, statistics: Matrix, weights: Matrix, deltas: Matrix, target: Matrix
+    op: Instruction, chunk: Chunk, source: Matrix, statistics: Matrix, weights: Matrix, deltas: Matrix, target: Matrix
 ) -> None:
     per_row = 1 / chunk.batch_rows.astype(source.dtype)
     for column in source.vectors(op.columns):
@@ -112,12 +115,56 @@ def normalize_backward(
 
 
 @kernel(shared=True)
-def track(op: Op, columns: Value, statistics: Matrix, weights: Matrix) -> None:
-    for column in weights.vectors(columns):
-        mass = weights.load(NormRow.MASS, column)
-        for running, observed in ((NormRow.MEAN, StatisticsRow.MEAN), (NormRow.VARIANCE, StatisticsRow.VARIANCE)):
+def track(op: Instruction, columns: Value, statistics: Matrix, running: Matrix) -> None:
+    rows, mass_row = (StatisticsRow.MEAN, StatisticsRow.VARIANCE), 2
+    for column in running.vectors(columns):
+        mass = running.load(mass_row, column)
+        for row in rows:
             average, new_mass = formulas.tracked(
-                weights.load(running, column), statistics.load(observed, column), mass, op.settings[0]
+                running.load(row, column), statistics.load(row, column), mass, op.settings[0]
             )
-            weights.store(running, column, average)
-        weights.store(NormRow.MASS, column, np.where(weights.real(column, columns), new_mass, 0))
+            running.store(row, column, average)
+        running.store(mass_row, column, np.where(running.real(column, columns), new_mass, 0))
+
+
+def _row_means(matrix: Matrix, rows: Any, columns: Any, term: Callable[[Any, Any], Any]) -> Pointer:
+    """The mean of term(row, column) along each of up to a vector's worth of rows, whose sums can then overlap."""
+    means = stack_array(matrix.lanes, matrix.dtype)
+    means[0] = matrix.splat(0)
+    for row in span(rows):
+        total = Variable(matrix.splat(0))
+        for column, padded in matrix.masked_vectors(columns):
+            total.value += padded(term(row, column))
+        means[row] = total.value.reduce()
+    means[0] = means.load(0, matrix.lanes) / columns.astype(matrix.dtype)
+    return means
+
+
+@kernel(shared=True)
+def standardize(op: Instruction, rows: Value, source: Matrix, inverses: Matrix, target: Matrix) -> None:
+    for top in span(rows, source.lanes):
+        count, x = np.minimum(rows - top, source.lanes), Matrix(source.row(top), source.stride)
+        means = _row_means(x, count, op.columns, x.load)
+        spreads = _row_means(x, count, op.columns, lambda row, column: _squared(x.load(row, column) - means[row]))
+        spreads[0] = formulas.inverse_deviation(spreads.load(0, x.lanes), op.settings[0])
+        for row in span(count):
+            mean, inverse = means[row], spreads[row]
+            inverses.store(top + row, 0, inverse)
+            for column, padded in x.masked_vectors(op.columns):
+                target.store(top + row, column, padded(formulas.standardized(x.load(row, column), mean, inverse)))
+
+
+@kernel(shared=True)
+def standardize_backward(
+    rows: Value, columns: Value, outputs: Matrix, inverses: Matrix, deltas: Matrix, target: Matrix
+) -> None:
+    for top in span(rows, outputs.lanes):
+        count = np.minimum(rows - top, outputs.lanes)
+        y, dy = (Matrix(matrix.row(top), matrix.stride) for matrix in (outputs, deltas))
+        slopes = _row_means(y, count, columns, dy.load)
+        products = _row_means(y, count, columns, lambda row, column: dy.load(row, column) * y.load(row, column))
+        for row in span(count):
+            terms = slopes[row], products[row], inverses.row(top + row)[0]
+            for column, padded in y.masked_vectors(columns):
+                slope = formulas.input_slope(dy.load(row, column), y.load(row, column), *terms)
+                target.store(top + row, column, padded(slope))

@@ -4,6 +4,14 @@ Whether a second thread helps depends on how far apart the cores are and on what
 doing, and both change within seconds. Results do not depend on the team's size, so it is measured.
 """
 
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from .threads import run_team
+
 SLICE_SECONDS = 0.02  # Python sees Ctrl-C between slices
 TRIAL_SECONDS = 0.002
 TRIAL_SHARE = 0.02  # of the time may be lost to trying other sizes
@@ -68,6 +76,45 @@ class Pacer:
         # A short slice, such as an epoch's last few ticks, may be slow from overhead alone.
         trust = 1.0 if measured < known else min(1.0, seconds / TRIAL_SECONDS) ** 2
         self._tick_seconds[size] = known + trust * (measured - known)
+
+    def run(
+        self,
+        work: Callable[[int, int, int, int], bool],
+        ticks: range,
+        flags: np.ndarray,
+        threads: Callable[[], int],
+        report: Callable[[float], None],
+    ) -> None:
+        """Runs `work(member, size, first, stop)` in slices, each on the team that is fastest then, until it is false.
+
+        `work` must own all that it points to, in case an interrupt leaves a member behind.
+        """
+        if not self.wants_slices(len(ticks)):
+            work(0, 1, ticks.start, ticks.stop)
+            return
+        most, done, ended = min(threads(), len(flags) - 1), ticks.start, False
+
+        def take_part(size: int, first: int, stop: int, member: int) -> None:
+            nonlocal ended
+            if member:
+                work(member, size, first, stop)
+                return
+            if size > 1:
+                warm = first + WARM_TICKS if stop - first > WARM_TICKS else first
+                work(0, size, first, first := warm)
+            began = time.perf_counter()
+            if not (ended := not work(0, size, first, stop)):
+                self.record(size, stop - first, time.perf_counter() - began)
+
+        while done < ticks.stop:
+            size, count = self.next_slice(most, ticks.stop - done)
+            stop, began = min(ticks.stop, done + count), time.perf_counter()
+            flags.fill(0)
+            run_team(size, functools.partial(take_part, size, done, stop), lambda: flags[0].fill(1))
+            if ended:
+                return
+            self.settle(size, stop - done, time.perf_counter() - began)
+            report((done := stop) / ticks.stop)
 
 
 def _ticks(seconds: float, tick_seconds: float) -> int:

@@ -1,13 +1,13 @@
-"""Rounding factors to bfloat16, two to a lane. `plan/pairing.py` has the scheme."""
+"""Rounding factors to bfloat16, two to a lane. `schedule/pairing.py` has the scheme."""
 
 import numpy as np
 
-from ..plan.ops import Kind, Op
-from ..plan.pairing import LINE
 from ..staging import Value, either, kernel, span
 from .compilation import inner
 from .job import Chunk, Team
 from .matrix import Matrix, Operands, corner
+from .schedule.instructions import Instruction, Opcode
+from .schedule.pairing import LINE
 from .team import share
 
 HALF_ULP = 0x8000  # of a bfloat16, in a float32's bits
@@ -33,7 +33,7 @@ def pair_columns(rows: int, columns: int, half: int, source: Matrix, target: Mat
 
 
 @inner
-def pair_shared(op: Op, chunk: Chunk, team: Team, on: Operands) -> None:
+def pair_shared(op: Instruction, chunk: Chunk, team: Team, on: Operands) -> None:
     if op.transposed:
         first, stop = share(team, op.columns, 1)
         pair_columns(
@@ -41,7 +41,7 @@ def pair_shared(op: Op, chunk: Chunk, team: Team, on: Operands) -> None:
         )
         return
     source, rows, half = on.weights, op.depth, op.position
-    if op.kind == Kind.PAIR_ROWS:
+    if op.code == Opcode.PAIR_ROWS:
         source, rows, half = on.source, chunk.rows, (chunk.rows + 1) >> 1
     first, stop = share(team, half, 1)
     both = max(first, min(stop, rows - half))

@@ -1,11 +1,11 @@
 """Matrix products: the blocks that keep a tile fed from the caches."""
 
-from ..plan.layout import LINE_BYTES
-from ..plan.ops import Finish
+from ..memory import LINE_BYTES
 from ..staging import Pointer
 from .compilation import inner
 from .matrix import Matrix, Strided, corner, exists, item_bytes, shift
 from .packing import pack, pack_transposed
+from .schedule.instructions import Finish
 from .tile import Epilogue, Panels, multiply_block
 from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, PACK_ABOVE_BYTES, PACK_ABOVE_ROWS, TUNING
 

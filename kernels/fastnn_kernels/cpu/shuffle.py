@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from ..formulas import hashing
+from ..memory import address
 from ..staging import Pointer, Value, Variable, constant, kernel, loop_while, span
 from .compilation import entry
-from .matrix import first_element
 from .tuning import lanes_of
 
 LANES = 2 * lanes_of(np.dtype(np.uint32))  # two vectors at once hide each other's multiplications
 
 
-@kernel()
-def _permute(order: Pointer, rows: Value, key: Value, height: Value, width_bits: Value) -> None:
-    grid = [number.astype(np.uint32) for number in (key, height, width_bits)]
+@kernel(shared=True)
+def permute(place: Value, rows: Value, key: Value, height: Value, width_bits: Value) -> None:
+    """Writes int64 numbers at `place`, and up to `LANES` more after them."""
+    order, grid = Pointer.at(place, np.int64), [number.astype(np.uint32) for number in (key, height, width_bits)]
 
     def moved(cells: Any) -> Any:
         high, low = cells >> width_bits, cells & ((1 << width_bits) - 1)
@@ -30,20 +31,11 @@ def _permute(order: Pointer, rows: Value, key: Value, height: Value, width_bits:
 
 
 @entry
-def _fill(order: np.ndarray, rows: int, key: int, height: int, width_bits: int) -> None:
-    _permute(first_element(order), rows, key, height, width_bits)
+def _fill(place: int, rows: int, key: int, height: int, width_bits: int) -> None:
+    permute(place, rows, key, height, width_bits)
 
 
-class Shuffler:
-    """Keeps `order`, a permutation of range(rows) or of `subset`, at one address."""
-
-    def __init__(self, rows: int, subset: np.ndarray | None = None) -> None:
-        self._padded, self._subset = np.empty(rows + LANES, np.int64), subset
-        self._grid = hashing.shuffle_grid(rows)
-        self.order = self._padded[:rows]
-
-    def shuffle(self, key: int) -> np.ndarray:
-        _fill(self._padded, len(self.order), key, *self._grid)
-        if self._subset is not None:
-            self.order[:] = self._subset.take(self.order)
-        return self.order
+def permutation(rows: int, key: int) -> np.ndarray:
+    order = np.empty(rows + LANES, np.int64)
+    _fill(address(order), rows, key, *hashing.shuffle_grid(rows))
+    return order[:rows]

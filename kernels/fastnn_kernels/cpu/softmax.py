@@ -14,7 +14,7 @@ from ..staging import Pointer, Value, Variable, kernel, span, stack_array
 from .matrix import Matrix
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """Up to a vector's worth of rows, whose exp(logit − top) are in place."""
 
     first: Any
@@ -23,7 +23,7 @@ class Group(NamedTuple):
     totals: Pointer
 
 
-def exponentiated(rows: Any, columns: Any, logits: Matrix, target: Matrix) -> Iterator[Group]:
+def exponentiated(rows: Any, columns: Any, logits: Matrix, target: Matrix) -> Iterator[RowGroup]:
     tops, totals = (stack_array(logits.lanes, logits.dtype) for _ in range(2))
     totals[0] = logits.splat(1)
     for first in span(rows, logits.lanes):
@@ -40,7 +40,7 @@ def exponentiated(rows: Any, columns: Any, logits: Matrix, target: Matrix) -> It
                 target.store(first + row, column, power)
                 total.value += power
             totals[row] = total.value.reduce()
-        yield Group(first, count, tops, totals)
+        yield RowGroup(first, count, tops, totals)
 
 
 @kernel(shared=True)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.layout import LINE_BYTES
-from ..plan.ops import Finish, Op
+from ..memory import LINE_BYTES
 from ..staging import Pointer, Value, cases, either, kernel, span, when
 from .job import Chunk, Job
 from .matrix import Matrix
+from .schedule.instructions import Finish, Instruction
 from .tables import row_at
 from .tile import Epilogue, finished
 from .tuning import PREFETCH_ROWS
@@ -40,7 +40,7 @@ def _prefetch_row(matrix: Matrix, row: Any, columns: Any) -> None:
 
 
 @kernel(shared=True)
-def sparse_product(job: Job, op: Op, chunk: Chunk, weights: Matrix, end: Epilogue) -> None:
+def sparse_product(job: Job, op: Instruction, chunk: Chunk, weights: Matrix, end: Epilogue) -> None:
     units, result = op.columns, end.result
     for row in span(chunk.mine):
         for biased in either(end.addend.exists):
@@ -61,7 +61,7 @@ def sparse_product(job: Job, op: Op, chunk: Chunk, weights: Matrix, end: Epilogu
 
 @kernel(shared=True)
 def sparse_gradient(
-    job: Job, op: Op, chunk: Chunk, first: Value, stop: Value, deltas: Matrix, gradient: Matrix
+    job: Job, op: Instruction, chunk: Chunk, first: Value, stop: Value, deltas: Matrix, gradient: Matrix
 ) -> None:
     """Adds the whole chunk to the gradient's rows from `first` to `stop`, which a batch's first chunk clears."""
     columns = op.columns

@@ -4,18 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.ops import Op
 from ..staging import Pointer, Variable, cases, constant, either, kernel, span, when
-from .job import ELEMENTS, TALLY_STRIDE, Chunk, Job, Table
+from .job import ELEMENTS, TALLY_STRIDE, Chunk, Job, UserArray
 from .matrix import Matrix
+from .schedule.instructions import Instruction
 from .tuning import PREFETCH_ROWS
 
 
-def row_at(job: Job, position: Any) -> Any:
-    row = Variable(position)
+def entry_at(job: Job, position: Any) -> Any:
+    entry = Variable(position)
     with when(job.order != 0):
-        row.value = Pointer.at(job.order, np.int64)[position]
-    return row.value
+        entry.value = Pointer.at(job.order, np.int64)[position]
+    return entry.value
+
+
+def row_at(job: Job, position: Any) -> Any:
+    entry = entry_at(job, position)
+    return entry ^ (entry >> 63)
 
 
 def tally(job: Job, index: Any, amount: Any) -> None:
@@ -40,13 +45,13 @@ def _read(address: Any, element: np.dtype, lanes: int, swapped: Any) -> Any:
     return _half_to_double(bits) if element == np.float16 else bits.view(element)
 
 
-def _scaling(table: Table, column: Any, lanes: int) -> tuple[Any, Any]:
+def _scaling(table: UserArray, column: Any, lanes: int) -> tuple[Any, Any]:
     offset, factor = (Pointer.at(address, np.float64).load(column, lanes) for address in (table.offset, table.factor))
     return offset, factor
 
 
 @kernel(shared=True)
-def gather(job: Job, table: Table, chunk: Chunk, columns: Any, target: Matrix) -> None:
+def gather(job: Job, table: UserArray, chunk: Chunk, columns: Any, target: Matrix) -> None:
     """Scales in float64, so that a large offset does not swallow a column before it is narrowed."""
     address, row_bytes, column_bytes = table.address, table.row_bytes, table.column_bytes
     for element in cases(table.element, ELEMENTS):
@@ -72,7 +77,7 @@ def gather(job: Job, table: Table, chunk: Chunk, columns: Any, target: Matrix) -
 
 
 @kernel()
-def scatter(job: Job, op: Op, chunk: Chunk, source: Matrix) -> None:
+def scatter(job: Job, op: Instruction, chunk: Chunk, source: Matrix) -> None:
     """Tallies a NaN if it meets one, which spares the caller a pass over the outputs."""
     table, columns = job.outputs, op.columns
     row_bytes, first_row = table.row_bytes, table.address + chunk.position * table.row_bytes

@@ -1,9 +1,9 @@
 """How the members of a team divide work and wait for each other."""
 
-from ..plan.layout import LINE_BYTES
+from ..memory import LINE_BYTES
 from ..staging import Value, kernel, span, when
 from .compilation import inner
-from .job import FLAG_BYTES, Job, Team
+from .job import FLAG_BYTES, Team
 from .matrix import Matrix
 from .system import observe, pause, publish, yield_core
 from .tuning import CLAIM_BYTES, SPINS_BEFORE_YIELD
@@ -39,21 +39,21 @@ def claim(team: Team, matrix: Matrix, rows: Value) -> None:
 
 
 @inner
-def turns_taken(job: Job, team: Team) -> int:
-    return observe(job.flags + (team.member + 1) * FLAG_BYTES)
+def turns_taken(flags: int, member: int) -> int:
+    return observe(flags + (member + 1) * FLAG_BYTES)
 
 
 @inner
-def barrier(job: Job, team: Team, turn: int) -> bool:
+def barrier(flags: int, member: int, size: int, turn: int) -> bool:
     """Waits until every member has reached its `turn`th barrier. False if the team was told to stop."""
-    publish(job.flags + (team.member + 1) * FLAG_BYTES, turn)
-    for other in range(team.size):
+    publish(flags + (member + 1) * FLAG_BYTES, turn)
+    for other in range(size):
         spins = 0
-        while observe(job.flags + (other + 1) * FLAG_BYTES) < turn:
+        while observe(flags + (other + 1) * FLAG_BYTES) < turn:
             spins += 1
             if spins < SPINS_BEFORE_YIELD:
                 pause()
-            elif observe(job.flags):
+            elif observe(flags):
                 return False
             else:
                 yield_core()  # the other member may be waiting for this very core

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..plan.layout import aligned_zeros
+from ..memory import aligned_zeros
 from .tuning import SPARE_BYTES
 
 _LOCAL = threading.local()

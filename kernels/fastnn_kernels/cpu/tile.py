@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..formulas.activations import relu
-from ..plan.ops import Finish
 from ..staging import Pointer, Value, Variable, cases, kernel, loop_while, span, when
 from .compilation import inner
 from .matrix import Matrix, Strided
+from .schedule.instructions import Finish
 from .system import plus_paired_products
 from .tuning import HAS_BFLOAT16, PREFETCH_DEPTH, TUNING
 

@@ -6,10 +6,10 @@ import numpy as np
 from numba import types
 
 from ..formulas import configured, updates
-from ..plan.ops import Op
 from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, span, when
 from .job import Chunk, Job
 from .matrix import Matrix
+from .schedule.instructions import Instruction
 from .tables import tally
 
 
@@ -21,7 +21,7 @@ class Gradient(NamedTuple):
     shards: Any
 
 
-class Pace(NamedTuple):
+class StepSizes(NamedTuple):
     """What all the updates of a step share."""
 
     rate: Any  # debiased
@@ -30,28 +30,35 @@ class Pace(NamedTuple):
     batch_rows: Any
 
 
-@kernel(lambda job, chunk, like: types.NamedUniTuple(like.dtype, len(Pace._fields), Pace))
-def pace_of(job: Job, chunk: Chunk, like: Pointer) -> Pace:
+@kernel(lambda job, chunk, like: types.NamedUniTuple(like.dtype, len(StepSizes._fields), StepSizes))
+def step_sizes(job: Job, chunk: Chunk, like: Pointer) -> StepSizes:
     optimizer, batch_rows = job.optimizer, chunk.batch_rows.astype(like.dtype)
     rate, debiasing = Variable(constant(0, like.dtype)), Variable(constant(1, like.dtype))
     with when(job.rates != 0):
         rates = Pointer.at(job.rates, np.float64)
         rate.value = rates[(chunk.step - job.first_step) * job.rate_step].astype(like.dtype)
-    with when(np.maximum(*optimizer.log_betas) > -np.inf):
-        debiasing.value = updates.debiasing((chunk.step + 1).astype(like.dtype), *optimizer.log_betas)
-    return Pace(
+        with when(np.maximum(*optimizer.log_betas) > -np.inf):
+            debiasing.value = updates.debiasing((chunk.step + 1).astype(like.dtype), *optimizer.log_betas)
+    return StepSizes(
         rate.value * debiasing.value, rate.value * optimizer.weight_decay, optimizer.ridge / batch_rows, batch_rows
     )
 
 
 @kernel(shared=True)
 def update(
-    job: Job, op: Op, pace: Pace, first: Any, rows: Value, columns: Value, gradient: Gradient, weights: Matrix
+    job: Job,
+    op: Instruction,
+    sizes: StepSizes,
+    first: Any,
+    rows: Value,
+    columns: Value,
+    gradient: Gradient,
+    weights: Matrix,
 ) -> None:
     """Updates some rows of a segment, and tallies their penalty. A row past its depth is its bias."""
-    optimizer, treatment, shard_stride, depth = job.optimizer, op.treatment, op.shard_stride, op.depth
-    distances, rate = optimizer.moments, pace.rate * treatment.rate
-    strengths = treatment.l1, treatment.l2 + treatment.decay * pace.ridge, pace.decay * treatment.rate * treatment.decay
+    optimizer, group, shard_stride, depth = job.optimizer, op.group, op.shard_stride, op.depth
+    distances, rate = optimizer.moments, sizes.rate * group.rate
+    strengths = group.l1, group.l2 + group.decay * sizes.ridge, sizes.decay * group.rate * group.decay
     penalised = strengths[0] + strengths[1] > 0
 
     for formula in cases(optimizer.formula, updates.RULES.values()):
@@ -85,4 +92,13 @@ def update(
                             moment[column] = value
                     if regularised:
                         with when(penalised & is_weight):
-                            tally(job, treatment.tally + first + row, penalty.value.reduce() * pace.batch_rows)
+                            tally(job, group.tally + first + row, penalty.value.reduce() * sizes.batch_rows)
+
+
+@kernel(shared=True)
+def penalize(job: Job, op: Instruction, sizes: StepSizes, first: Value, stop: Value, weights: Matrix) -> None:
+    for row in span(stop, start=first):
+        penalty = Variable(weights.splat(0))
+        for column in weights.vectors(op.columns):
+            penalty.value += updates.penalty(weights.load(row, column), op.group.l1, op.group.l2)[0]
+        tally(job, op.group.tally + row, penalty.value.reduce() * sizes.batch_rows)

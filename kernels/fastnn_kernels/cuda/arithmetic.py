@@ -37,7 +37,7 @@ def activation(z: Any, op: Any, key: Any, step: Any, row: Any, unit: Any) -> Any
         if "noise" not in operand_names(formula):
             return configured(formula, op.settings)(z)
         bits = _bits(key)
-        for coordinate in (step, op.layer, row, unit):
+        for coordinate in (step, op.stream, row, unit):
             bits = hashing.derive(bits, _bits(coordinate))
         return configured(formula, op.settings)(z, hashing.uniform(bits, z.dtype))
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from numba import int32
 
-from ..plan import ticks
-from ..plan.ops import Kind
-from ..plan.ticks import Tick
+from ..cpu.schedule import ticks
+from ..cpu.schedule.instructions import Opcode
+from ..cpu.schedule.ticks import Tick
 from . import normalization, rowwise
 from .geometry import EVERYTHING
 from .primitives import barrier, device, instruction_at, integers, steps
@@ -26,14 +26,14 @@ def tick_of(job: Any, number: Any) -> Tick:
 @device
 def _execute(job: Any, instruction: Any, tick: Tick, pace: Pace, share: Region, block: Block) -> Any:
     op, seat = instruction.op, seat_of(block.thread, instruction.geometry)
-    kind, training = op.kind, job.saved != 0
-    on_weights = kind >= Kind.GRADIENT
+    code, training = op.code, op.statistics.start != 0
+    on_weights = code >= Opcode.GRADIENT
     bottom, right = min(share.bottom, op.depth if on_weights else tick.rows), min(share.right, op.columns)
     region = Region(share.top, int32(bottom), share.left, int32(right))
 
-    if kind == Kind.UPDATE:
+    if code == Opcode.UPDATE:
         return apply_gradient(op, updater_of(job, instruction, tick, pace), region, seat, block)
-    if kind == Kind.PRODUCT or on_weights:
+    if code == Opcode.PRODUCT or on_weights:
         source, one, rows = op.source, int32(1), int32(tick.rows)
         if on_weights:
             factors = Factors(source.start, one, source.stride, op.deltas.start, op.deltas.stride, rows)
@@ -42,28 +42,30 @@ def _execute(job: Any, instruction: Any, tick: Tick, pace: Pace, share: Region, 
         return multiply(
             job, instruction, tick, pace, factors, block.scratch if on_weights else block.state, region, seat, block
         )
-    if kind == Kind.CROSS_ENTROPY or kind == Kind.SOFTMAX:
-        return rowwise.softmax(job, op, tick, kind == Kind.CROSS_ENTROPY, region, seat, block)
-    if kind == Kind.LOSS:
+    if code == Opcode.CROSS_ENTROPY or code == Opcode.SOFTMAX:
+        return rowwise.softmax(job, op, tick, code == Opcode.CROSS_ENTROPY, region, seat, block)
+    if code == Opcode.LOSS:
         return rowwise.elementwise_loss(job, op, tick, region, seat, block)
 
-    if kind <= Kind.GATHER_TARGETS:
-        rowwise.gather(job.targets if kind == Kind.GATHER_TARGETS else job.features, job, op, tick, region, seat, block)
-    elif kind == Kind.SCATTER:
+    if code <= Opcode.GATHER_TARGETS:
+        rowwise.gather(
+            job.targets if code == Opcode.GATHER_TARGETS else job.features, job, op, tick, region, seat, block
+        )
+    elif code == Opcode.SCATTER:
         rowwise.scatter(job, op, tick, region, seat, block)
-    elif kind == Kind.ACTIVATE:
+    elif code == Opcode.ACTIVATE:
         rowwise.activate(job, op, tick, region, seat, block)
-    elif kind == Kind.FINISH:
+    elif code == Opcode.FINISH:
         rowwise.finish_in_place(op, region, seat, block)
-    elif kind == Kind.SOFTMAX_BACKWARD:
+    elif code == Opcode.SOFTMAX_BACKWARD:
         rowwise.softmax_backward(op, region, seat, block)
-    elif kind == Kind.NORMALIZE or kind == Kind.NORMALIZE_BACKWARD:
-        normalization.normalize(op, tick, training, kind == Kind.NORMALIZE_BACKWARD, region, seat, block)
-    elif kind == Kind.MOMENTS:
+    elif code == Opcode.NORMALIZE or code == Opcode.NORMALIZE_BACKWARD:
+        normalization.normalize(op, tick, training, code == Opcode.NORMALIZE_BACKWARD, region, seat, block)
+    elif code == Opcode.MOMENTS:
         normalization.moments(op, tick, region, seat, block)
-    elif kind == Kind.NORM_GRADIENT:
+    elif code == Opcode.NORM_GRADIENT:
         normalization.norm_gradient(op, tick, region, seat, block)
-    elif kind == Kind.TRACK:
+    elif code == Opcode.TRACK:
         normalization.track(op, region, block)
     return block.zero
 

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from ..plan.layout import NormRow
-from ..plan.ops import StatisticsRow
-from ..plan.ticks import Tick
+from ..cpu.schedule.instructions import NormRow, StatisticsRow
+from ..cpu.schedule.ticks import Tick
 from . import arithmetic
 from .primitives import device, get, put, real, steps
 from .records import Block
 from .threads import Region, Seat, column_sum, my_columns, my_rows
 
 MEAN, VARIANCE, GAIN_GRADIENT, SHIFT_GRADIENT = map(int, StatisticsRow)
-GAIN, SHIFT, RUNNING_MEAN, RUNNING_VARIANCE, MASS = map(int, NormRow)
+GAIN, SHIFT, RUNNING_MEAN, RUNNING_VARIANCE = map(int, NormRow)
+MASS = 2  # the row after the running mean and variance
 
 
 @device
@@ -120,8 +120,8 @@ def track(op: Any, region: Region, block: Block) -> None:
     for column in steps(region.left + block.thread, region.right, block.threads):
         mass = new_mass = get(block.state, op.weights, MASS, column)
         for row in range(2):
-            running = get(block.state, op.weights, RUNNING_MEAN + row, column)
+            running = get(block.state, op.weights, row, column)
             observed = get(block.scratch, op.statistics, MEAN + row, column)
             running, new_mass = arithmetic.tracked(running, observed, mass, op.settings[0])
-            put(block.state, op.weights, RUNNING_MEAN + row, column, running)
+            put(block.state, op.weights, row, column, running)
         put(block.state, op.weights, MASS, column, new_mass)

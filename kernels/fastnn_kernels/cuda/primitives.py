@@ -8,7 +8,7 @@ from numba import config, cuda, from_dtype, types
 from numba.np.numpy_support import as_dtype
 
 from ..staging import Pointer, kernel
-from .records import TILE, Instruction, Job, Task, layout_of
+from .records import TILE, BlockInstruction, DeviceJob, Task, layout_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -111,7 +111,7 @@ def _record_reader(record: type) -> Any:
     return primitive(lambda address, index, like: from_dtype(layout_of(record, as_dtype(like))), simulated)(read)
 
 
-job_at, instruction_at, task_at = map(_record_reader, (Job, Instruction, Task))
+job_at, instruction_at, task_at = map(_record_reader, (DeviceJob, BlockInstruction, Task))
 
 
 @primitive(lambda memory, like: types.CPointer(like))

@@ -6,8 +6,8 @@ keeps every thread loading. The slices meet in shared memory, where the epilogue
 
 from typing import Any, NamedTuple
 
-from ..plan.ops import Finish, Kind
-from ..plan.ticks import Tick
+from ..cpu.schedule.instructions import Finish, Opcode
+from ..cpu.schedule.ticks import Tick
 from . import arithmetic
 from .primitives import add_products, barrier, device, get, load, load_four, put, shift, steps, store_four
 from .records import TILE, Block
@@ -81,7 +81,7 @@ def multiply(
 ) -> Any:
     """Gives `region` of the product to the instruction's epilogue. Returns this thread's part of the penalty."""
     op, slice_bits, width_bits = instruction.op, instruction.geometry.slice_bits, instruction.geometry.column_bits + 2
-    height, width, kind, penalty = TILE * seat.rows, TILE * seat.columns, op.kind, block.zero
+    height, width, code, penalty = TILE * seat.rows, TILE * seat.columns, op.code, block.zero
     slices = 1 << slice_bits
     for top in steps(region.top, region.bottom, height):
         for left in steps(region.left, region.right, width):
@@ -95,12 +95,12 @@ def multiply(
                     value = load(block.partials, place)
                     for index in steps(1, slices, 1):
                         value += load(block.partials, index * height * width + place)
-                    if kind == Kind.LEARN:
+                    if code == Opcode.LEARN:
                         penalty += update_weight(by, block.state, row, column, value)
                     else:
                         value += (
                             get(block.scratch, op.target, row, column)
-                            if kind == Kind.GRADIENT and tick.offset
+                            if code == Opcode.GRADIENT and tick.offset
                             else block.zero
                         )
                         put(block.scratch, op.target, row, column, finished(op, block, row, column, value))

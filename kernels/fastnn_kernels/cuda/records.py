@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..plan.ops import NONE, Op, Operand, Optimizer, record_dtype
+from ..cpu.schedule.instructions import NONE, Instruction, Operand, RuleRecord
+from ..memory import record_dtype
 
 TILE = 4  # a thread's part of a product is TILE × TILE
 ONE = TILE  # `Scratch.one`
@@ -18,8 +19,8 @@ class Geometry(NamedTuple):
     slice_bits: int = 0
 
 
-class Instruction(NamedTuple):
-    op: Op
+class BlockInstruction(NamedTuple):
+    op: Instruction
     geometry: Geometry = Geometry()
     mirror: Operand = NONE  # in the state: the weights' transpose, which an update keeps current
 
@@ -35,7 +36,7 @@ class Task(NamedTuple):
     right: int
 
 
-class Job(NamedTuple):
+class DeviceJob(NamedTuple):
     rows: int
     batches: int
     batch_rows: int
@@ -58,7 +59,7 @@ class Job(NamedTuple):
     outputs: int = 0
     saved: int = 0  # where `begin` copies the state of a job that trains
     shuffle: tuple[int, int, int] = (0, 0, 0)  # key, and the grid's height and width in bits; height 0 for none
-    optimizer: Optimizer = Optimizer()
+    optimizer: RuleRecord = RuleRecord()
     rates: int = 0
     rate_step: int = 0
     first_step: int = 0
@@ -80,4 +81,4 @@ class Block(NamedTuple):
 
 def layout_of(record: type, real: np.dtype) -> np.dtype:
     """Offsets are int32, since a GPU has no 64-bit integer unit. Only a job holds addresses."""
-    return record_dtype(record, real, np.dtype(np.int64 if record is Job else np.int32))
+    return record_dtype(record, real, np.dtype(np.int64 if record is DeviceJob else np.int32))

@@ -5,8 +5,7 @@ from typing import Any
 
 from numba import int32, int64
 
-from ..plan.ops import Finish
-from ..plan.ticks import Tick
+from ..cpu.schedule.ticks import Tick
 from . import arithmetic
 from .primitives import device, get, integers, pointer, put, real, steps
 from .product import finished
@@ -18,13 +17,16 @@ LOWEST = -math.inf
 
 @device
 def _table_row(job: Any, tick: Tick, row: Any) -> Any:
-    return integers(job.order)[tick.position + row]
+    entry = integers(job.order)[tick.position + row]
+    return entry if entry >= 0 else ~entry
 
 
 @device
-def _weight(job: Any, op: Any, table_row: Any) -> Any:
-    weight = op.output_weight
-    return weight * pointer(job.row_weights, weight)[table_row] if job.row_weights else weight
+def _weight(job: Any, op: Any, tick: Tick, row: Any) -> Any:
+    weight, entry = op.output_weight, integers(job.order)[tick.position + row]
+    if entry < 0:
+        return real(int32(0), weight)
+    return weight * pointer(job.row_weights, weight)[entry] if job.row_weights else weight
 
 
 @device
@@ -52,8 +54,6 @@ def activate(job: Any, op: Any, tick: Tick, region: Region, seat: Seat, block: B
             z = get(scratch, op.source, row, column)
             value, slope = arithmetic.activation(z, op, job.noise_key, step, tick.offset + row, column)
             put(scratch, op.target, row, column, value)
-            if op.finish == Finish.MULTIPLY:
-                slope = slope * get(scratch, op.slopes, row, column)
             if op.slopes.start:
                 put(scratch, op.slopes, row, column, slope)
 
@@ -70,7 +70,7 @@ def finish_in_place(op: Any, region: Region, seat: Seat, block: Block) -> None:
 def elementwise_loss(job: Any, op: Any, tick: Tick, region: Region, seat: Seat, block: Block) -> Any:
     scratch, total = block.scratch, block.zero
     for row in my_rows(region, seat):
-        weight = _weight(job, op, _table_row(job, tick, row))
+        weight = _weight(job, op, tick, row)
         for column in my_columns(region, seat):
             output, target = get(scratch, op.source, row, column), get(scratch, op.target, row, column)
             loss, slope = arithmetic.elementwise_loss(output, target, op)
@@ -98,7 +98,7 @@ def softmax(job: Any, op: Any, tick: Tick, scores: bool, region: Region, seat: S
         has_row, weight, label = row < region.bottom, zero, -1
         if scores and has_row:  # first, so that these slow loads overlap the rest
             table_row = _table_row(job, tick, row)
-            weight, label = _weight(job, op, table_row), integers(job.labels)[table_row] if job.labels else -1
+            weight, label = _weight(job, op, tick, row), integers(job.labels)[table_row] if job.labels else -1
 
         top, total = real(LOWEST, zero), zero
         for column in _columns_if(has_row, region, seat):

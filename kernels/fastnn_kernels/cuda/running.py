@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..plan.ops import Kind, Op, Operand
-from ..plan.ticks import Tick, locate
+from ..cpu.schedule.instructions import Instruction, Opcode, Operand
+from ..cpu.schedule.ticks import Tick, locate
 from . import cublas, launches
 from .primitives import SIMULATED
-from .program import Launch, Program
-from .records import Job, Task, layout_of
+from .program import DeviceProgram, Launch
+from .records import DeviceJob, Task, layout_of
 from .runtime import Buffer, limits, recorded
 
 GRAPH_TICKS = (32, 4, 1)
@@ -23,15 +23,15 @@ BLOCK_SPEED = 5e10  # multiply-adds a second, for each multiprocessor
 SWEEP_ELEMENTS = 16  # for each thread of the kernels that only copy or add up
 
 
-class Outcome(NamedTuple):
+class Totals(NamedTuple):
     loss: float  # summed over the rows
     finite: bool
 
 
-class Workspace:
+class DeviceWorkspace:
     """A program with scratch of its own."""
 
-    def __init__(self, program: Program, state_size: int) -> None:
+    def __init__(self, program: DeviceProgram, state_size: int) -> None:
         self.program, self.state_size, dtype = program, state_size, program.dtype
         self.shared_bytes = launches.PARTIALS * program.threads * dtype.itemsize
         whole = self.shared_bytes + (state_size + program.scratch_size) * dtype.itemsize
@@ -49,10 +49,12 @@ class Workspace:
             "tally_count": tallies,
             "scratch": 0 if self.on_chip else self._memory.address + tallies * dtype.itemsize,
         }
-        self.record = None if program.in_one_block else Buffer(1, layout_of(Job, dtype))  # graphs hold its address
+        self.record = (
+            None if program.in_one_block else Buffer(1, layout_of(DeviceJob, dtype))
+        )  # graphs hold its address
         self._graphs: dict[Hashable, Callable[[], None]] = {}
 
-    def replay(self, job: Job, first: int, stop: int) -> None:
+    def replay(self, job: DeviceJob, first: int, stop: int) -> None:
         """Queues some ticks of the job that is in `record`."""
         ticks = (locate(job, job.sweeps, job.chunk_rows, number) for number in range(first, stop))
         for tick, alike in itertools.groupby(ticks, self._essence):
@@ -69,7 +71,7 @@ class Workspace:
         rows = max(0, tick.rows if self.program.uses_cublas else min(1, tick.rows))
         return Tick(tick.sweep, 0, 0, int(self.program.uses_cublas and tick.offset > 0), 0, rows, tick.closes)
 
-    def _record(self, job: Job, tick: Tick, count: int) -> Callable[[], None]:
+    def _record(self, job: DeviceJob, tick: Tick, count: int) -> Callable[[], None]:
         assert self.record is not None
         program, record, shared_bytes = self.program, self.record.address, self.shared_bytes
         zero, task_bytes = program.dtype.type(0), layout_of(Task, program.dtype).itemsize
@@ -91,11 +93,11 @@ class Workspace:
         return recorded(launch_all)
 
 
-def _by_cublas(op: Op, job: Job, tick: Tick, dtype: np.dtype) -> None:
+def _by_cublas(op: Instruction, job: DeviceJob, tick: Tick, dtype: np.dtype) -> None:
     def rows(matrix: Operand, base: int = job.scratch, transposed: Any = False) -> cublas.Rows:
         return cublas.Rows(base + matrix.start * dtype.itemsize, matrix.stride, bool(transposed))
 
-    if op.kind == Kind.PRODUCT:
+    if op.code == Opcode.PRODUCT:
         right = rows(op.weights, job.state, op.transposed)
         cublas.gemm(dtype, tick.rows, op.columns, op.depth, rows(op.source), right, rows(op.target), False)
     else:
@@ -103,16 +105,11 @@ def _by_cublas(op: Op, job: Job, tick: Tick, dtype: np.dtype) -> None:
         cublas.gemm(dtype, op.depth, op.columns, tick.rows, left, rows(op.deltas), rows(op.target), tick.offset > 0)
 
 
-def run(
-    pairs: Sequence[tuple[Workspace, Job]], report: Callable[[float], None], begun: Callable[[], None]
-) -> list[Outcome]:
-    """One job in phases, or any number whose workspaces are alike in dtype and in being on the chip.
-
-    `begun` is called once the state has been saved.
-    """
+def run(pairs: Sequence[tuple[DeviceWorkspace, DeviceJob]], report: Callable[[float], None]) -> list[Totals]:
+    """One job in phases, or any number whose workspaces are alike in dtype and in being on the chip."""
     first, job = pairs[0]
     program, threads, processors = first.program, limits().block_threads, limits().processors
-    zero, records = program.dtype.type(0), np.array([job for _, job in pairs], layout_of(Job, program.dtype))
+    zero, records = program.dtype.type(0), np.array([job for _, job in pairs], layout_of(DeviceJob, program.dtype))
     ticks = records["batches"] * records["sweeps"] * records["chunks"]
     speed = BLOCK_SPEED * (1 if program.in_one_block else processors)
     seconds = ticks * (TICK_SECONDS + np.array([workspace.program.tick_work for workspace, _ in pairs]) / speed)
@@ -127,7 +124,6 @@ def run(
         jobs.write(records)
         if part == 0:
             launches.begin(grid, threads, jobs.address, zero)
-            begun()
         if program.in_one_block:
             kernel = launches.blocks_on_chip if first.on_chip else launches.blocks_off_chip
             kernel(len(pairs), threads, jobs.address, zero, shared_bytes=max(w.shared_bytes for w, _ in pairs))
@@ -137,4 +133,4 @@ def run(
         with np.errstate(all="ignore"):  # a diverged run is the caller's to report
             totals += results.read().reshape(len(pairs), 2, -1).sum(2, np.float64)
         report((part + 1) / slices)
-    return [Outcome(loss, poison == 0) for loss, poison in totals.tolist()]
+    return [Totals(loss, poison == 0) for loss, poison in totals.tolist()]

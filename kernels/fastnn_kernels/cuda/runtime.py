@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numba
 import numpy as np
 from numba import cuda
 
-from ..digest import source_digest
+from ..digest import compiler_settings, source_digest
 from .primitives import SIMULATED
 
 if SIMULATED:
@@ -116,7 +117,9 @@ class Kernel:
             return cuda.jit(self.function)
         signature = tuple(map(numba.typeof, arguments))
         # The cache's files are named after the function, so this keys them on every source.
-        self.function.__qualname__ = f"{self.function.__name__}_{source_digest()[:16]}"
+        self.function.__qualname__ = (
+            f"{self.function.__name__}_{source_digest()[:16]}_{zlib.crc32(compiler_settings().encode())}"
+        )
         threads = most_threads(self.function.__name__, np.asarray(arguments[-1]).dtype)
         dispatcher = cuda.jit(launch_bounds=threads)(self.function)
         with contextlib.suppress(RuntimeError):  # nowhere is writable, so each process compiles

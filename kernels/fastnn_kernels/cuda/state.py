@@ -6,9 +6,8 @@ contiguous rows. Wide layers go to cuBLAS, which needs none.
 
 import numpy as np
 
-from ..plan.layout import Layout, Segment
-from ..plan.ops import Operand
-from ..plan.stages import Affine
+from ..cpu.schedule.instructions import Operand
+from ..graph.layout import Layout, Segment
 from .records import TILE
 
 WIDE_WEIGHTS = 1 << 18
@@ -27,13 +26,9 @@ class StateLayout:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.size = layout, layout.size  # without the moments, which follow
         self._mirrors: dict[Segment, Segment] = {}
-        learned = [pair for pair in zip(layout.stages, layout.segments, strict=True) if pair[1]]
-        for position, (stage, (weights, *_)) in enumerate(learned):
-            if (
-                isinstance(stage, Affine)
-                and (position or weights.transposed)
-                and not is_wide(weights.rows, weights.columns)
-            ):
+        for name, weights in layout.segments.items():
+            is_matrix = len(layout.shapes[name]) == 2
+            if is_matrix and (weights.start or weights.transposed) and not is_wide(weights.rows, weights.columns):
                 self._mirrors[weights] = Segment(self.size, weights.columns, weights.rows, stride_of(weights.rows))
                 self.size += weights.columns * stride_of(weights.rows)
         self.mirrors = {

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..plan.ticks import Tick
+from ..cpu.schedule.ticks import Tick
 from . import arithmetic
 from .primitives import device, get, load, pointer, real, store
 from .records import Block
@@ -43,17 +43,17 @@ def pace_of(job: Any, tick: Tick, zero: Any) -> Pace:
 
 @device
 def updater_of(job: Any, instruction: Any, tick: Tick, pace: Pace) -> Updater:
-    optimizer, treatment, weights = job.optimizer, instruction.op.treatment, instruction.op.weights
-    rate, batch_rows = pace.rate * treatment.rate, real(tick.batch_rows, pace.rate)
+    optimizer, group, weights = job.optimizer, instruction.op.group, instruction.op.weights
+    rate, batch_rows = pace.rate * group.rate, real(tick.batch_rows, pace.rate)
     return Updater(
         optimizer.formula,
         (optimizer.settings[0], optimizer.settings[1], optimizer.settings[2]),
         optimizer.moments[0],
         optimizer.moments[1],
         rate * pace.debiasing,
-        rate * optimizer.weight_decay * treatment.decay,
-        treatment.l1,
-        treatment.l2 + treatment.decay * optimizer.ridge / batch_rows,
+        rate * optimizer.weight_decay * group.decay,
+        group.l1,
+        group.l2 + group.decay * optimizer.ridge / batch_rows,
         batch_rows,
         weights.start,
         weights.stride,

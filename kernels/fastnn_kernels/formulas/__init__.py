@@ -38,7 +38,7 @@ def configured(formula: Formula, settings: Sequence[Real]) -> Formula:
 
 
 def by_name(*formulas: Formula) -> dict[str, Formula]:
-    """A table of formulas. A formula's position in it is its code in a plan."""
+    """A table of formulas. A formula's position in it is its code in a program."""
     return {formula.__name__: formula for formula in formulas}
 
 

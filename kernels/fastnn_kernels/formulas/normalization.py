@@ -1,4 +1,4 @@
-"""Batch normalisation, for one column."""
+"""Normalisation of a column over the batch, or of a row."""
 
 import numpy as np
 
@@ -20,11 +20,12 @@ def merged(mean: Real, variance: Real, more_mean: Real, more_variance: Real, sha
 
 
 def input_slope(slope: Real, standard: Real, mean_slope: Real, mean_product: Real, gain: Real) -> Real:
-    """The loss's slope by the input, from the batch's means of `slope` and of `slope * standard`."""
+    """The loss's slope by the input, from the means of `slope` and of `slope * standard`."""
     return gain * (slope - mean_slope - standard * mean_product)
 
 
 def tracked(running: Real, observed: Real, mass: Real, blend: Real) -> tuple[Real, Real]:
     """A debiased moving average, and its mass: the total weight of the batches in it."""
     mass = mass + blend * (1 - mass)
-    return running + blend / mass * (observed - running), mass
+    # With a blend of 1, not even the rounding of the old values remains.
+    return np.where(blend == 1, observed, running + blend / mass * (observed - running)), np.where(blend == 1, 1, mass)

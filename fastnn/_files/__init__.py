@@ -1,0 +1,1 @@
+"""What leaves the process: files, pickles and ONNX graphs."""

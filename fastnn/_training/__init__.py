@@ -1,0 +1,1 @@
+"""One fit, for `Trainer`, the searches and the estimators: its options, its rows, and the run itself."""
