@@ -77,7 +77,7 @@ def pytorch_graphs(workload):
     return epoch
 
 
-def _jax_training(sizes, loss):
+def _jax_training(sizes, loss, activation=None):
     """Functions that give a network's starting state, its logits, and its state after a scan over batches."""
     import jax
     import optax
@@ -89,7 +89,7 @@ def _jax_training(sizes, loss):
 
     def logits(layers, x):
         for weights, bias in layers[:-1]:
-            x = jax.nn.relu(x @ weights + bias)
+            x = (activation or jax.nn.relu)(x @ weights + bias)
         return x @ layers[-1][0] + layers[-1][1]
 
     def train(state, rate, X, y, batches):
@@ -106,13 +106,19 @@ def _jax_training(sizes, loss):
 
 
 def jax(workload):
-    """The whole epoch is one jitted scan. The rows that do not fill a batch are left out, in JAX's favour."""
-    import jax
     import optax
 
-    X, y = map(jax.numpy.asarray, workload.data())
-    loss = optax.sigmoid_binary_cross_entropy if workload.binary else optax.softmax_cross_entropy_with_integer_labels
-    y, (start, _, train) = y[:, None].astype(np.float32) if workload.binary else y, _jax_training(workload.sizes, loss)
+    X, y = workload.data()
+    if workload.binary:
+        return jax_epoch(workload, X, y[:, None].astype(np.float32), optax.sigmoid_binary_cross_entropy)
+    return jax_epoch(workload, X, y, optax.softmax_cross_entropy_with_integer_labels)
+
+
+def jax_epoch(workload, X, y, loss, activation=None):
+    """The whole epoch is one jitted scan. The rows that do not fill a batch are left out, in JAX's favour."""
+    import jax
+
+    X, y, (start, _, train) = *map(jax.numpy.asarray, (X, y)), _jax_training(workload.sizes, loss, activation)
     rng, state, train = np.random.default_rng(0), start(), jax.jit(train, static_argnums=1)
 
     def epoch():

@@ -1,7 +1,10 @@
 """Prediction and learning a row at a time, input checks included, beside ONNX Runtime and scikit-learn."""
 
+import ctypes
 import functools
 import os
+import shutil
+import subprocess
 import tempfile
 import warnings
 from importlib.util import find_spec
@@ -79,6 +82,23 @@ def test_predict_from_njit(race):
     rivals = at_each_thread_count("ONNX Runtime", onnx_runtime, 1)
     np.testing.assert_allclose(simulate(*arguments), rivals[0].answer()[0], atol=1e-5)
     race(lambda: simulate(*arguments), rivals, calls=CALLS)
+
+
+@needs_onnx
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_predict_from_c(race, tmp_path):
+    """The loop is in a file of its own, so each row is a real call."""
+    NETWORK.trainer().model.to_c(tmp_path / "model.c")
+    loop = f"void rows(float *x, float *y) {{ for (int i = 0; i < {CALLS}; i++) model_predict(x + 16 * i, y); }}"
+    (tmp_path / "loop.c").write_text(f"void model_predict(const float *, float *);\n{loop}\n")
+    flags = ["-std=c99", "-O3", "-march=native", "-shared", "-fPIC"]
+    subprocess.run(["cc", *flags, "model.c", "loop.c", "-o", "model.so", "-lm"], cwd=tmp_path, check=True)
+    out = np.empty(NETWORK.sizes[-1], np.float32)
+    ours = functools.partial(ctypes.CDLL(tmp_path / "model.so").rows, data()[0].ctypes, out.ctypes)
+    rivals = at_each_thread_count("ONNX Runtime", onnx_runtime, 1)
+    ours()
+    np.testing.assert_allclose(out, rivals[0].answer()[0], atol=1e-5)
+    race(ours, rivals, calls=CALLS)
 
 
 @pytest.mark.parametrize("method", ["predict", "predict_proba"])

@@ -13,7 +13,7 @@ from .history import Epoch, History
 from .layers import Activation, BatchNorm, Dense, Dropout, LayerNorm, Residual
 from .losses import Quantile
 from .model import Sequential, load
-from .optimizers import SGD, Adam, RMSprop
+from .optimizers import LBFGS, SGD, Adam, RMSprop
 from .scalers import MinMax, Standardize, TargetScale
 from .schedules import CosineDecay, ExponentialDecay, StepDecay, WarmUp
 from .trainer import Trainer
@@ -34,6 +34,7 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Activation",
     "Adam",

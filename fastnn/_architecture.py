@@ -1,5 +1,6 @@
 """From layers to graphs. An architecture holds no numbers, so all the networks of one shape share it."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -7,6 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from fastnn_kernels.formulas import operand_names
+from fastnn_kernels.graph import operations as ops
 from fastnn_kernels.graph.tensors import Graph, Mode, Operation, Parameter, Tensor
 
 KEPT_ARCHITECTURES = 128
@@ -27,6 +30,10 @@ class Layer:
 
     def forward(self, x: Tensor, scope: "Scope") -> Tensor:
         raise NotImplementedError
+
+    def thawed(self, trainable: bool) -> "Layer":
+        """The same layer, which learns or does not."""
+        return dataclasses.replace(self, trainable=trainable) if hasattr(self, "trainable") else self  # type: ignore[type-var]
 
     def ending(self, earlier: str) -> str:
         """What a model ends in with this layer last, if it ended in `earlier` without it."""
@@ -97,10 +104,21 @@ class Architecture:
         return "inputs" not in self.scalers and len(readers) == 1 and readers[0].takes_sparse
 
     @functools.cached_property
+    def tracked(self) -> list[str]:
+        """The parameters that a training pass changes by itself."""
+        tracks = (op for op in self.training.operations.values() if isinstance(op, ops.Track))
+        return [parameter.name for op in tracks for parameter in (op.mean, op.variance, op.mass)]
+
+    @functools.cached_property
+    def is_noisy(self) -> bool:
+        activations = (op for op in self.training.operations.values() if isinstance(op, ops.Activate))
+        return any(isinstance(op.formula, str) and "noise" in operand_names(op.function) for op in activations)
+
+    @functools.cached_property
     def reach(self) -> tuple[float, float]:
         """The least and the greatest output, before any target scaling."""
         values = self.inference.operations[self.inference.output].reach(self.inference)
-        low, high = float(values.min()), float(values.max())
+        low, high = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
         return low if low > -UNBOUNDED else -np.inf, high if high < UNBOUNDED else np.inf
 
 

@@ -81,3 +81,9 @@ def needing_extra(extra: str, feature: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         advice = f'run pip install ".[{extra}]" in a clone of fastnn'
         raise ModuleNotFoundError(f"{feature} needs {error.name}: {advice}", name=error.name) from error
+
+
+def real_dtype(name: str, dtype: Any) -> np.dtype:
+    if dtype is None or dtype not in ("float32", "float64", np.float32, np.float64, float):
+        raise ValueError(f'{name} must be "float32" or "float64", not {dtype!r}')
+    return np.dtype(dtype)

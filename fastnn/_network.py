@@ -63,6 +63,21 @@ class Network:
         vars(other).update((name, getattr(self, name)) for name in RECORDS)
         return other
 
+    def carried_to(self, architecture: Architecture, seed: int, first: int = 0) -> "Network":
+        """A network of other layers, which has this one's numbers for those from position `first` on."""
+        new, old = Network(architecture).initialize(seed), self.architecture
+        for name, array in new.arrays.items():
+            position, rest = name.split(".", 1)
+            array[...] = self.arrays.get(f"{int(position) + first}.{rest}", array)
+        new.set_statistics({side: x for side, x in self.statistics.items() if side in architecture.scalers})
+        new.columns, new.split_rows, new.optimizer_states = (
+            None if first else self.columns,
+            self.split_rows,
+            self.optimizer_states,
+        )
+        new.target_columns = self.target_columns if first + len(architecture.layers) == len(old.layers) else None
+        return new
+
     @functools.cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         """Views of the parameters, by names such as "2.weights"."""

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from fastnn_kernels.expressions.activations import BUILT_IN
+
 from .layers import Dense
 from .model import Sequential
 from .trainer import Trainer
@@ -18,3 +20,5 @@ def precompile(dtypes: Iterable[str] = ("float32", "float64")) -> None:
             trainer.fit(rows, rows, epochs=1)
         trainer.step(rows, rows)
         trainer.model.predict(rows)
+        layers = [Dense(2, name) for name in BUILT_IN]
+        Trainer(Sequential(layers, dtype=dtype, seed=0), "mse", "lbfgs").fit(rows, rows, epochs=1)

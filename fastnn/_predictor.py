@@ -13,17 +13,17 @@ from ._network import Network
 
 
 class Predictor(NumbaValue, Saved):
-    """A copy of a network that `@njit` code can call, as an argument or as a global."""
+    """Copies of networks, whose mean `@njit` code can call, as an argument or as a global."""
 
-    def __init__(self, network: Network) -> None:
-        super().__init__(network.architecture.inference, network.parameters, *network.scalings())
-        self._network = network
+    def __init__(self, networks: list[Network]) -> None:
+        super().__init__(networks[0].architecture.inference, [(each.parameters, *each.scalings()) for each in networks])
+        self._networks = networks
 
     def _describe(self) -> dict[str, Any]:
-        architecture = self._network.architecture
+        architecture = self._networks[0].architecture
         sizes = {"layers": architecture.layers, "inputs": architecture.inputs, "dtype": architecture.dtype.name}
-        return sizes | self._network.describe()
+        return sizes | {"members": [network.describe() for network in self._networks]}
 
     def _restore(self, kept: Mapping[str, Any]) -> None:
         architecture = architecture_of(kept["layers"], kept["inputs"], np.dtype(kept["dtype"]))
-        Predictor.__init__(self, Network.described(architecture, kept))
+        Predictor.__init__(self, [Network.described(architecture, member) for member in kept["members"]])

@@ -5,11 +5,15 @@ others will do next, and joins it with its cause. `_backends/mpi.py` does likewi
 """
 
 import contextlib
+import os
+import platform
 import signal
 import threading
 import zlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
+
+from fastnn_kernels.cpu.threads import available_threads
 
 Item = TypeVar("Item")
 
@@ -59,6 +63,15 @@ class Ranks:
     def agree_on_array(self, topic: str, array: Any) -> None:
         if self.size > 1:
             self.agree(topic, f"checksum {zlib.crc32(array.data):08x}")
+
+    def share_of_cores(self) -> int:
+        """The most threads for this rank: its cores, divided among the ranks of its machine that may run on them."""
+        import joblib  # slow to import
+
+        machine, cores = platform.node(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        places = self.gather("the cores", (machine, cores))
+        rivals = sum(there == machine and bool(cores & theirs) for there, theirs in places)
+        return max(1, min(available_threads(), joblib.cpu_count() // rivals))
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """Around a whole call: it ends on every rank, or raises on every rank."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ._arguments import count, description, settle
-from ._files.storage import PathLike, writable
+from ._files.storage import PathLike, check_savable, writable
 from ._ranks import Ranks
 from .history import Epoch
 
@@ -28,6 +28,7 @@ class Checkpoint:
     def beginning(self, trainer: Any) -> None:
         if Ranks(trainer.comm).rank == 0:
             writable(self.path)
+            check_savable(trainer.optimizer)
 
     def went_back(self, trainer: Any) -> None:
         if Ranks(trainer.comm).rank == 0:

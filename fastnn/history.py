@@ -14,6 +14,7 @@ class Epoch:
     loss: float
     val_loss: float | None
     trainer: Any
+    metrics: dict[str, float] = field(default_factory=dict)  # by the history's names
     stopped: bool = field(default=False, init=False)
 
     def stop(self) -> None:
@@ -22,7 +23,7 @@ class Epoch:
 
 
 class History(dict[str, list[float]]):
-    """`history["loss"]`, and `history["val_loss"]` if there was validation, by epoch."""
+    """`history["loss"]`, and `history["val_loss"]` if there was validation, by epoch; and each metric likewise."""
 
     best_epoch: int | None = None  # with `patience`: the epoch, from 1, whose weights the model has; 0 if from before
 

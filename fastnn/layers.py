@@ -1,5 +1,6 @@
 """Layers: frozen descriptions. Their weights live in the model."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY
 from typing import Any
@@ -63,7 +64,7 @@ class Activation(Layer):
     name: ActivationLike
 
     def __post_init__(self) -> None:
-        activations.checked(self.name)
+        settle(self, name=activations.checked(self.name))
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         return activations.applied(self.name, x, scope)
@@ -95,28 +96,32 @@ class BatchNorm(Layer):
 
     Training uses the batch's mean and variance. For prediction, `fit` takes them from all its training
     rows, and `step` keeps moving averages. Those are debiased, so they are right from the first step.
+    One that is not `trainable` keeps its statistics too, and uses them in training.
     """
 
     _: KW_ONLY
     momentum: float = 0.99
     epsilon: float = 1e-3
+    trainable: bool = True
 
     def __post_init__(self) -> None:
         settle(
             self,
             momentum=number("momentum", self.momentum, 0, 1),
             epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON),
+            trainable=flag("trainable", self.trainable),
         )
 
     @property
     def needs_batches(self) -> bool:
-        return True
+        return self.trainable
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
-        gain, shift = scope.parameter("gain", x.width, start=1), scope.parameter("shift", x.width)
-        mean, variance = scope.parameter("mean", x.width), scope.parameter("variance", x.width, start=1, signed=False)
-        mass = scope.parameter("mass", x.width, listed=False, signed=False)
-        moments = None if scope.mode == Mode.INFERENCE else scope(ops.Moments(x))
+        parameter = functools.partial(scope.parameter, rate=float(self.trainable))
+        gain, shift = parameter("gain", x.width, start=1), parameter("shift", x.width)
+        mean, variance = parameter("mean", x.width), parameter("variance", x.width, start=1, signed=False)
+        mass = parameter("mass", x.width, listed=False, signed=False)
+        moments = scope(ops.Moments(x)) if self.trainable and scope.mode != Mode.INFERENCE else None
         if moments:
             scope(ops.Track(moments, mean, variance, mass, 1 - self.momentum if scope.mode == Mode.TRAINING else 1))
         return scope(ops.Normalize(x, moments, gain, shift, mean, variance, self.epsilon))
@@ -132,14 +137,18 @@ class LayerNorm(Layer):
 
     _: KW_ONLY
     epsilon: float = 1e-3
+    trainable: bool = True
 
     def __post_init__(self) -> None:
-        settle(self, epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON))
+        settle(
+            self, epsilon=number("epsilon", self.epsilon, SMALLEST_EPSILON), trainable=flag("trainable", self.trainable)
+        )
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         if x.width == 1:
             raise ValueError(f"layer {scope.name} is a LayerNorm over one unit, which would always give its shift")
-        gain, shift = scope.parameter("gain", x.width, start=1), scope.parameter("shift", x.width)
+        parameter = functools.partial(scope.parameter, rate=float(self.trainable))
+        gain, shift = parameter("gain", x.width, start=1), parameter("shift", x.width)
         return scope(ops.Rescale(scope(ops.StandardizeRows(x, self.epsilon)), gain, shift))
 
 
@@ -157,6 +166,9 @@ class Residual(Layer):
     @property
     def needs_batches(self) -> bool:
         return any(layer.needs_batches for layer in self.layers)
+
+    def thawed(self, trainable: bool) -> Layer:
+        return Residual([layer.thawed(trainable) for layer in self.layers])
 
     def forward(self, x: Tensor, scope: Scope) -> Tensor:
         if (y := scope.through(self.layers, x)).width != x.width:

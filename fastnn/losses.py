@@ -1,15 +1,22 @@
-"""Losses: a name, or an object where there are settings. Either stands for a `Loss`."""
+"""Losses: a name, an object where there are settings, or a NumPy function. Each stands for a `Loss`."""
 
 import functools
 import math
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from fastnn_kernels.expressions.evaluation import RowLoss
 from fastnn_kernels.formulas import without_settings
 from fastnn_kernels.formulas.losses import ELEMENTWISE_LOSSES
 from fastnn_kernels.graph.steps import Objective
 
 from ._arguments import choice, description, number, settle
+from .functions import Function, as_function
+
+_row_loss = functools.lru_cache(RowLoss)
 
 
 class Task(Enum):
@@ -25,15 +32,37 @@ class Targets(NamedTuple):
 
 
 class Loss(NamedTuple):
-    formula: str  # in the kernels' formulas
+    formula: str | Function  # in the kernels' formulas, or the user's own
     settings: tuple[float, ...] = ()
     link: str | None = None  # the last activation that it needs, through which it is computed from logits
     sums_outputs: bool = False  # or else it averages them
     targets: Targets = Targets()
     task: Task = Task.REGRESSION
     counts: bool = False  # the likelihood has a term in log y!, which the formula leaves out
+    ending: str = ""  # of the model, under a loss of the user's own
+    columns: int = 0  # of y, likewise, once it is bound
+
+    @property
+    def is_own(self) -> bool:
+        return isinstance(self.formula, Function)
+
+    def bound(self, outputs: int, y: np.ndarray) -> "Loss":
+        """A loss of the user's own takes the width of y. It classifies if the model and y both hold probabilities."""
+        if not self.is_own:
+            return self
+        task = {"sigmoid": Task.BINARY, "softmax": Task.MULTICLASS}.get(self.ending)
+        classifies = task and y.shape[1] == outputs and ((y == 0) | (y == 1)).all()
+        classifies = classifies and (task == Task.BINARY or (y.sum(1) == 1).all())
+        loss = self._replace(columns=y.shape[1], task=task if task and classifies else self.task)
+        loss.objective(outputs)  # which checks the widths
+        return loss
+
+    def predicts_targets(self, outputs: int) -> bool:
+        return self.columns in (0, outputs)
 
     def objective(self, outputs: int) -> Objective:
+        if isinstance(self.formula, Function):
+            return Objective(_row_loss(self.formula.expression, outputs, self.columns))
         return Objective(self.formula, self.settings, self.link is not None, 1 if self.sums_outputs else 1 / outputs)
 
 
@@ -60,16 +89,20 @@ class Quantile:
         settle(self, q=number("q", self.q, 0, 1, "()"))
 
 
-LossLike: TypeAlias = str | Quantile
+LossLike: TypeAlias = str | Quantile | Function | Callable[[Any, Any], Any]
 
 
-def checked(loss: LossLike) -> LossLike:
+def checked(loss: LossLike) -> str | Quantile | Function:
+    if isinstance(loss, Function) or callable(loss):
+        return as_function(loss, is_loss=True)
     return loss if isinstance(loss, Quantile) else choice("loss", loss, NAMED)
 
 
 @functools.lru_cache
-def resolved(given: LossLike, ending: str, scales_targets: bool) -> Loss:
+def resolved(given: str | Quantile | Function, ending: str, scales_targets: bool) -> Loss:
     """The loss on a model that ends in `ending`."""
+    if isinstance(given, Function):
+        return Loss(given, ending="" if scales_targets else ending)
     loss = Loss("quantile", (given.q,)) if isinstance(given, Quantile) else NAMED[given]
     if loss.link and scales_targets:
         raise ValueError(f"the loss {given!r} needs its targets as they are: remove TargetScale")

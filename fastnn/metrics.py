@@ -65,7 +65,7 @@ def evaluate(network: Network, data: Dataset, loss: Loss, device: str, threads: 
         outputs, block_loss = session.infer(architecture.inference.output, objective, threads)
         targets, mean_loss = data.targets[rows], mean_loss + share * block_loss
         if loss.task == Task.REGRESSION:
-            squares += share * mean_squares(outputs, targets)
+            squares += share * mean_squares(outputs, targets) if loss.predicts_targets(architecture.outputs) else 0
         else:
             right += accuracy(outputs, targets, loss.task) * len(rows)
         if loss.counts:
@@ -76,10 +76,10 @@ def evaluate(network: Network, data: Dataset, loss: Loss, device: str, threads: 
     if not np.isfinite(mean_loss):
         raise ValueError(f"the loss is {mean_loss}: these rows overflow {architecture.dtype} inside the network")
     figures = {"loss": mean_loss + backend.penalty()}
-    if loss.task == Task.REGRESSION:
-        figures["r2"] = r2(squares, summarize(data.targets).variance)
-    else:
+    if loss.task != Task.REGRESSION:
         figures["accuracy"] = round(right * architecture.outputs) / architecture.outputs / data.rows
+    elif loss.predicts_targets(architecture.outputs):
+        figures["r2"] = r2(squares, summarize(data.targets).variance)
     if loss.link:
         figures["log_likelihood"] = -mean_loss / objective.output_weight - log_factorials
     return {name: float(figure) for name, figure in figures.items()}

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._architecture import Layer, architecture_of
-from ._arguments import count, needing_extra, optional_count
+from ._arguments import count, optional_count, real_dtype
 from ._backends.protocol import Dataset
 from ._data.sparse import is_sparse, sparse_table
 from ._data.tables import check_names, column_names, feature_table, first_where, real_array
+from ._exports import Exported
 from ._files import storage
 from ._files.saved import Saved, restore
 from ._network import Network, fill
@@ -23,7 +24,7 @@ from .scalers import Statistics
 MOST_LAYERS = 10_000
 
 
-class Sequential(Saved):
+class Sequential(Saved, Exported):
     """Layers applied one after another.
 
     `inputs` is taken from the first data if it is not given. `seed` fixes the starting weights, the
@@ -43,7 +44,7 @@ class Sequential(Saved):
         seed: int | None = None,
         dtype: DTypeLike = "float32",
     ) -> None:
-        self._dtype = _real_dtype("dtype", dtype)
+        self._dtype = real_dtype("dtype", dtype)
         self._seed = secrets.randbits(63) if seed is None else count("seed", seed, 0)
         self._inputs = optional_count("inputs", inputs)
         self._layers: tuple[Layer, ...] = ()
@@ -76,13 +77,34 @@ class Sequential(Saved):
             raise ValueError(f"a model has at most {MOST_LAYERS:,} layers")
         if self._layers and layer.scales == "inputs":
             raise ValueError(f"{type(layer).__name__} must be the first layer; between layers, use BatchNorm")
-        if old := self.network:
-            new = Network(architecture_of(layers, old.architecture.inputs, self._dtype)).initialize(self._seed)
-            fill(new.arrays, old.arrays)
-            new.set_statistics(old.statistics)
-            new.columns, new.split_rows, new.optimizer_states = old.columns, old.split_rows, old.optimizer_states
-            self.network = new
-        self._layers = layers
+        self._rebuild(layers)
+
+    def freeze(self, *positions: int) -> None:
+        """The layers at these positions, or all of them, stop learning. A trainer's optimizer then starts afresh."""
+        self._rebuild(self._thawed(positions, False))
+
+    def unfreeze(self, *positions: int) -> None:
+        """Undoes `freeze`."""
+        self._rebuild(self._thawed(positions, True))
+
+    def __getitem__(self, positions: slice) -> "Sequential":
+        """`model[:k]` is a new model, with a copy of those layers' weights."""
+        if not isinstance(positions, slice) or positions.step not in (None, 1):
+            raise TypeError("a model takes a slice of its layers, such as model[:2]; for one layer, use model.layers")
+        kept, old = range(len(self._layers))[positions], self.network or (built(self) if self._inputs else None)
+        if not kept:
+            raise ValueError(f"that slice has none of the model's {len(self._layers)} layers")
+        part = Sequential(self._layers[positions], seed=self._seed, dtype=self._dtype)
+        if old:
+            width = old.architecture.taps[kept.start - 1].width if kept.start else old.architecture.inputs
+            part.network = old.carried_to(architecture_of(part.layers, width, self._dtype), self._seed, kept.start)
+        return part
+
+    __iter__ = None  # or `__getitem__` would pass for it
+
+    def __call__(self, X: ArrayLike) -> np.ndarray:
+        """`predict`, for tools that want a function."""
+        return self.predict(X)
 
     def predict(
         self, X: ArrayLike, *, layer: int | None = None, device: str = "cpu", threads: int | None = None
@@ -95,9 +117,7 @@ class Sequential(Saved):
                 return outputs
 
         (features, network), last = checked_features(self, X, "X"), len(self._layers) - 1
-        if layer is not None and count("layer", layer, -len(self._layers)) > last:
-            raise ValueError(f"layer is {layer}, but the model's layers are 0 to {last}")
-        output = None if layer in (None, last, -1) else network.architecture.taps[layer]
+        output = None if layer is None or self._position(layer) == last else network.architecture.taps[layer]
         outputs, spoilt_row = network.predict(features, output, device, optional_count("threads", threads))
         if spoilt_row is not None:
             raise ValueError(f"X[{spoilt_row}] overflows {self._dtype} inside the network, which gives NaN")
@@ -163,24 +183,6 @@ class Sequential(Saved):
         """Writes a file for `fastnn.load`. If this fails or is killed, an earlier file there stays whole."""
         storage.write(path, self.__getstate__())
 
-    def to_onnx(self, path: storage.PathLike, *, input_dtype: DTypeLike | None = None) -> None:
-        """Writes `predict` as an ONNX graph from "X" to "Y". Needs the `onnx` extra.
-
-        Unless `input_dtype` is given, "X" has the model's dtype; or float64, if float32 cannot hold a fitted column.
-        """
-        with needing_extra("onnx", "to_onnx"):
-            from ._files.onnx import input_dtype_of, onnx_bytes
-
-        network = built(self)
-        dtype = input_dtype_of(network) if input_dtype is None else _real_dtype("input_dtype", input_dtype)
-        storage.replace_file(path, onnx_bytes(network, dtype))
-
-    def to_numba(self) -> Any:
-        """A copy of the model that `@njit` code can call on one row, as `predictor.predict(x, out)`."""
-        from ._predictor import Predictor
-
-        return Predictor(built(self).copy())
-
     def summary(self) -> None:
         """Prints each layer's width and number of parameters. `str(model)` is the same table."""
         print(self)
@@ -191,6 +193,23 @@ class Sequential(Saved):
 
     def __repr__(self) -> str:
         return f"Sequential({list(self._layers)}, inputs={self.inputs}, seed={self._seed}, dtype='{self._dtype}')"
+
+    def _networks(self) -> list[Network]:
+        return [built(self)]
+
+    def _thawed(self, positions: Iterable[int], trainable: bool) -> tuple[Layer, ...]:
+        chosen = {self._position(position) for position in positions} or range(len(self._layers))
+        return tuple(layer.thawed(trainable) if i in chosen else layer for i, layer in enumerate(self._layers))
+
+    def _position(self, layer: int) -> int:
+        if count("layer", layer, -len(self._layers)) >= len(self._layers):
+            raise ValueError(f"layer is {layer}, but the model's layers are 0 to {len(self._layers) - 1}")
+        return int(layer) % len(self._layers)
+
+    def _rebuild(self, layers: tuple[Layer, ...]) -> None:
+        if (old := self.network) and layers != self._layers:
+            self.network = old.carried_to(architecture_of(layers, old.architecture.inputs, self._dtype), self._seed)
+        self._layers = layers
 
     def _describe(self) -> dict[str, Any]:
         kept = {"layers": self._layers, "inputs": self.inputs, "seed": self._seed, "dtype": self._dtype.name}
@@ -203,10 +222,10 @@ class Sequential(Saved):
             self.network = Network.described(architecture_of(self._layers, self._inputs, self._dtype), kept)
 
 
-def load(path: storage.PathLike) -> Sequential:
-    """The model in a file that `Sequential.save` or `Trainer.save` wrote. Loading runs no code from the file."""
+def load(path: storage.PathLike) -> Any:
+    """The model or ensemble in a file that a `save` wrote. Loading runs no code from the file."""
     with storage.reading(path) as kept:
-        return restore(kept.get("model", kept), Sequential)
+        return restore(kept) if kept.get("kind") == "Ensemble" else restore(kept.get("model", kept), Sequential)
 
 
 def built(model: Sequential, inputs: int | None = None) -> Network:
@@ -230,9 +249,3 @@ def checked_features(model: Sequential, X: Any, name: str, network: Network | No
     if features.shape[1] != (inputs := network.architecture.inputs):
         raise ValueError(f"{name} has {features.shape[1]} columns, but the model takes {inputs} inputs")
     return features, network
-
-
-def _real_dtype(name: str, dtype: DTypeLike) -> np.dtype:
-    if dtype is None or dtype not in ("float32", "float64", np.float32, np.float64, float):
-        raise ValueError(f'{name} must be "float32" or "float64", not {dtype!r}')
-    return np.dtype(dtype)

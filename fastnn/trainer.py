@@ -2,30 +2,33 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import losses, metrics, optimizers, schedules
+from . import losses, optimizers, schedules
 from ._arguments import choice, count, flag, number, optional_count
 from ._backends import backend_class
+from ._backends.protocol import Dataset
 from ._data.splits import group_codes
 from ._data.tables import column_names
 from ._files import storage
 from ._files.saved import Saved, restore
 from ._network import Network, check_arrays
-from ._ranks import Ranks
-from ._training import preparation
+from ._ranks import ALONE, Ranks
+from ._training import gradients, preparation
+from ._training.monitor import monitor_for
 from ._training.optimizer_state import OptimizerState
 from ._training.options import Options, Settings
 from ._training.progress import Progress
 from ._training.run import TrainingRun, exclusive, train
 from .history import Epoch, History
-from .losses import Loss, LossLike, Task
+from .losses import Loss, LossLike
+from .metrics import evaluate
 from .model import Sequential, built
-from .optimizers import Optimizer
+from .optimizers import LBFGS, OptimizerLike
 
 _PLACEMENT = ("device", "threads")  # which a pickle keeps, and a file does not
 _ONE_EPOCH = Options(epochs=1)
@@ -51,7 +54,7 @@ class Trainer(Saved):
         self,
         model: Sequential,
         loss: LossLike,
-        optimizer: Optimizer | str,
+        optimizer: OptimizerLike,
         *,
         batch_size: int | None = 32,
         shuffle: bool | str = True,
@@ -64,7 +67,7 @@ class Trainer(Saved):
         if not isinstance(model, Sequential):
             raise TypeError(f"model must be a fastnn.Sequential, not {type(model).__name__}")
         self._begin(model)
-        self.loss, self.optimizer = losses.checked(loss), optimizer
+        self.loss, self.optimizer = loss, optimizer
         self.batch_size, self.shuffle, self.device, self.threads = batch_size, shuffle, device, threads
         self.comm, self.average_every, self.precision = comm, average_every, precision
         settings_of(self, losses.NAMED["mse"], 1)
@@ -76,6 +79,7 @@ class Trainer(Saved):
         self._state: OptimizerState | None = None
         self._run: TrainingRun | None = None  # while it fits
         self._paused: Mapping[str, Any] | None = None  # the stopping state of a fit that was cut short
+        self._tracked: gradients.Tracked = {}  # by the last `gradients`, for `apply_gradients`
         self._stepper: Any = None
         self._stepper_checks_targets = False
         self._stepper_made_for: tuple[Any, ...] = ()
@@ -85,16 +89,24 @@ class Trainer(Saved):
         return self._model
 
     @property
+    def loss(self) -> Any:
+        return self._loss
+
+    @loss.setter
+    def loss(self, loss: LossLike) -> None:
+        self._loss = losses.checked(loss)
+
+    @property
     def optimizer(self) -> Any:
         return self._optimizer
 
     @optimizer.setter
-    def optimizer(self, optimizer: Optimizer | str) -> None:
+    def optimizer(self, optimizer: OptimizerLike) -> None:
         rate = (optimizer := optimizers.checked(optimizer)).learning_rate
         if state := self._current_state():
             runs_on = rate == self._optimizer.learning_rate and state.schedule_step < schedules.length(rate)
             state.schedule_start = state.schedule_start if runs_on else state.counters.steps
-        self._optimizer: Optimizer = optimizer
+        self._optimizer: Any = optimizer
 
     @property
     def epochs_trained(self) -> int:
@@ -112,6 +124,8 @@ class Trainer(Saved):
         sample_weight: ArrayLike | None = None,
         class_weight: Mapping[int, float] | str | None = None,
         groups: ArrayLike | None = None,
+        metrics: Any = (),
+        monitor: str | None = None,
         callbacks: Iterable[Callable[[Epoch], object]] = (),
         progress: bool | None = None,
     ) -> History:
@@ -122,12 +136,15 @@ class Trainer(Saved):
         stops after that many epochs without a lower validation loss (or, with no validation, training loss),
         and the best epoch's weights are restored however it ends. Each callback is called with an `Epoch`.
 
+        `metrics` lists scikit-learn's scorers or their names, and the history has each by epoch. `monitor`
+        names the one that `patience` watches in place of the loss.
+
         An epoch that is interrupted is undone. A fit that diverges goes back to its best state.
         """
         given = {name: value for name, value in locals().items() if name not in ("self", "X", "y")}
         with (ranks := Ranks(self.comm)).together(), exclusive(self._model):
             options = Options(**given)
-            self._match(ranks, epochs=options.epochs, patience=options.patience)
+            self._match(ranks, epochs=options.epochs, patience=options.patience, monitor=options.monitor)
             with contextlib.closing(Progress(options.epochs, "epochs", ranks.rank == 0 and options.progress)) as bar:
                 run, outer = self._started(X, y, options, ranks, bar.show if bar.enabled else None), self._run
                 if options.epochs and self._paused:
@@ -147,7 +164,8 @@ class Trainer(Saved):
         model, loss = self._model, loss_of(self)
         data, held_out, network = preparation.for_fit(model, loss, X, y, options)
         ranks.agree("columns", (column_names(X), column_names(y), network.architecture.inputs))
-        settings, outputs = settings_of(self, loss, network.architecture.outputs), network.architecture.outputs
+        loss = loss.bound(outputs := network.architecture.outputs, data.targets)
+        settings = settings_of(self, loss, outputs)
         _tell(options.callbacks, "beginning", self)
         groups = None if options.groups is None else group_codes(options.groups, data.rows)
         first_rows = network.split_rows if 0 < network.split_rows <= data.rows else data.rows
@@ -162,17 +180,29 @@ class Trainer(Saved):
             first_rows=first_rows,
             ranks=ranks,
         )
+        held_X = X if held_out is None else options.validation[0]
         data, held_out = split.fitted(network)
+        sides = [(data, X), (held_out, held_X)][: 1 + bool(held_out)]
+        monitor = monitor_for(options, loss.task, lambda: model, sides, ranks)
         network.split_rows = first_rows if options.fraction else network.split_rows
 
         def settings_now() -> Settings:
             if model.network is not network:
-                raise ValueError("a layer was added to the model during its fit")
+                raise ValueError("the model's layers were changed during its fit")
             return settings_of(self, loss, outputs) if options.callbacks else settings
 
         state = self._adopt(network, X, y)
         return TrainingRun(
-            state, data, held_out, settings_now, options, self.device, ranks=ranks, show=show, trainer=self
+            state,
+            data,
+            held_out,
+            settings_now,
+            options,
+            self.device,
+            ranks=ranks,
+            show=show,
+            trainer=self,
+            monitor=monitor,
         )
 
     def step(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
@@ -185,17 +215,18 @@ class Trainer(Saved):
 
         with (ranks := Ranks(self.comm)).together(), exclusive(self._model):
             self._match(ranks)
-            data, network = preparation.examples(self._model, loss := loss_of(self), X, y, sample_weight)
+            data, network, loss = self._examples(X, y, sample_weight)
             ranks.agree("columns", (column_names(X), column_names(y), network.architecture.inputs))
             data, limits = preparation.for_step(network, data, loss, ranks)
             settings = settings_of(self, loss, network.architecture.outputs)._replace(batch_size=None)
             state, labels = self._adopt(network, X, y), data.form.labels
-            if ranks.size == 1 and state.rule == settings.rule.formula:  # the long way can undo a change of rule
+            # The long way can undo a change of rule.
+            if ranks.size == 1 and state.rule == settings.rule.formula and not settings.history:
                 if not (stepper and stepper.labels == labels and stepper.state is state):
                     stepper = network.backend(self.device).stepper(state, settings, network.scalings(), labels, limits)
                     self._stepper, self._stepper_made_for = stepper, self._stepper_needs()
                     # Only the long way checks that probabilities sum to 1.
-                    self._stepper_checks_targets = labels or loss.task != Task.MULTICLASS
+                    self._stepper_checks_targets = labels or loss.formula != "cross_entropy"
                 if stepper and (result := stepper.step(data.features, data.targets, data.weights)) is not None:
                     return result
             run = TrainingRun(
@@ -206,15 +237,37 @@ class Trainer(Saved):
                 raise run.error()
             return run.history["loss"][0]
 
+    def gradients(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> list[np.ndarray]:
+        """Of the training loss on these rows, with its penalties, in the order and shapes of `get_weights`.
+
+        What is not learned has zeros. No weight changes, and with `comm` each rank has its own rows' gradient.
+        """
+        with exclusive(self._model):
+            data, network, loss = self._examples(X, y, sample_weight)
+            data, _ = preparation.for_step(network, data, loss, ALONE)
+            settings = settings_of(self, loss, network.architecture.outputs)
+            arrays, self._tracked = gradients.taken(
+                self._adopt(network, X, y), data, settings, self.device, self.threads
+            )
+            return arrays
+
+    def apply_gradients(self, arrays: Sequence[ArrayLike]) -> None:
+        """One update by the optimizer. Batch norm's moving averages take in the rows of the last `gradients`."""
+        with exclusive(self._model):
+            if isinstance(self._optimizer, LBFGS):
+                raise TypeError("LBFGS searches along the loss itself, so it cannot apply a gradient; use fit or step")
+            gradient = gradients.flattened(network := built(self._model), arrays)
+            settings = settings_of(self, losses.NAMED["mse"], 1)
+            gradients.apply(self._adopt(network, None, None), gradient, settings, self._tracked, self.device)
+            self._tracked = {}
+
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> dict[str, float]:
         """The "loss", with "accuracy" for classes or else "r2", and the mean "log_likelihood" where there is one.
 
         It scores the rows that it is given, so one rank may call it alone.
         """
-        data, network = preparation.examples(self._model, loss := loss_of(self), X, y)
-        figures = metrics.evaluate(
-            network, network.scaled(data), loss, self.device, optional_count("threads", self.threads)
-        )
+        data, network, loss = self._examples(X, y, None)
+        figures = evaluate(network, network.scaled(data), loss, self.device, optional_count("threads", self.threads))
         self._model.network = network
         return figures
 
@@ -245,13 +298,18 @@ class Trainer(Saved):
         if self._run and (best := self._run.best_arrays()):
             kept, paused = model.__getstate__(), self._run.describe()
             model = restore(kept | {"arrays": kept["arrays"] | best}, type(model))
-        kept = {"model": model, "optimizer": self._optimizer, "optimizer_state": state and state.describe()}
+        kept = {
+            "model": model,
+            "loss": self._loss,
+            "optimizer": self._optimizer,
+            "optimizer_state": state and state.describe(),
+        }
         kept |= {name: getattr(self, name) for name in _PLACEMENT}
         return kept | _checked(vars(self)) | {"stopping": paused if state else None}
 
     def _restore(self, kept: Mapping[str, Any]) -> None:
         self._begin(kept["model"])
-        self.optimizer = kept["optimizer"]
+        self.loss, self.optimizer = kept["loss"], kept["optimizer"]
         vars(self).update(_checked(kept), comm=None, **{name: kept[name] for name in _PLACEMENT})
         if kept["optimizer_state"] is not None:
             self._model.network = network = built(self._model)
@@ -280,12 +338,24 @@ class Trainer(Saved):
                 model.__setstate__(kept[0])
                 self._state, self._paused = kept[1] and OptimizerState.described(built(model), kept[1]), kept[2]
 
+    def _examples(self, X: Any, y: Any, weights: Any) -> tuple[Dataset, Network, Loss]:
+        data, network = preparation.examples(self._model, loss := loss_of(self), X, y, weights)
+        return data, network, loss.bound(network.architecture.outputs, data.targets)
+
     def _stepper_needs(self) -> tuple[Any, ...]:
         network = self._model.network
-        return self.loss, self._optimizer, self.device, self.precision, self.comm, network, network and network.revision
+        return (
+            self._loss,
+            self._optimizer,
+            self.device,
+            self.precision,
+            self.comm,
+            network,
+            network and network.revision,
+        )
 
     def _current_state(self) -> OptimizerState | None:
-        """None before training, and after a layer was added."""
+        """None before training, and after the model's layers were changed."""
         return self._state if self._state and self._state.network is self._model.network else None
 
     def _adopt(self, network: Network, X: Any, y: Any) -> OptimizerState:
@@ -304,12 +374,14 @@ def loss_of(trainer: Trainer) -> Loss:
         raise ValueError("the model has no layers")
     for layer in layers:
         ending = layer.ending(ending)
-    return losses.resolved(losses.checked(trainer.loss), ending, layers[-1].scales == "targets")
+    return losses.resolved(trainer.loss, ending, layers[-1].scales == "targets")
 
 
 def settings_of(trainer: Trainer, loss: Loss, outputs: int) -> Settings:
     """The trainer's attributes as they are now, checked."""
     given, optimizer = _checked(vars(trainer)), trainer.optimizer
+    history = optimizer.history if isinstance(optimizer, LBFGS) else 0
+    given |= {"batch_size": None, "average_every": None} if history else {}
     if given["batch_size"] == 1 and any(layer.needs_batches for layer in trainer.model.layers):
         raise ValueError(preparation.ONE_ROW_BATCH_NORM)
     if Ranks(trainer.comm).size > 1 and trainer.device != "cpu":
@@ -322,7 +394,14 @@ def settings_of(trainer: Trainer, loss: Loss, outputs: int) -> Settings:
         backend.check_precision(precision)
     rule, rate = optimizer.rule(), optimizer.learning_rate
     return Settings(
-        loss.objective(outputs), rule, rate, given["batch_size"], given["shuffle"], precision, given["average_every"]
+        loss.objective(outputs),
+        rule,
+        rate,
+        given["batch_size"],
+        given["shuffle"],
+        precision,
+        given["average_every"],
+        history,
     )
 
 
@@ -330,7 +409,6 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """The plain arguments that a file keeps."""
     shuffle, precision = given["shuffle"], given["precision"]
     return {
-        "loss": losses.checked(given["loss"]),
         "batch_size": optional_count("batch_size", given["batch_size"]),
         "shuffle": choice("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else flag("shuffle", shuffle),
         "average_every": optional_count("average_every", given["average_every"]),

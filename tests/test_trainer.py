@@ -160,7 +160,7 @@ def test_a_stratified_split_keeps_its_fraction(rows_a_class, fraction, held):
 
 
 def test_a_layer_added_during_a_fit_is_refused():
-    with pytest.raises(ValueError, match="added to the model during its fit"):
+    with pytest.raises(ValueError, match="layers were changed during its fit"):
         regressor().fit(*examples(8, 2, 1), epochs=2, callbacks=[lambda epoch: epoch.trainer.model.add(Dense(1))])
 
 

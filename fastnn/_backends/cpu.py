@@ -17,7 +17,7 @@ from fastnn_kernels.cpu.schedule.instructions import rule_record
 from fastnn_kernels.cpu.shuffle import LANES, permutation
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 from fastnn_kernels.formulas.hashing import shuffle_grid
-from fastnn_kernels.graph.steps import Objective
+from fastnn_kernels.graph.steps import Objective, Rule
 from fastnn_kernels.graph.tensors import Tensor
 from fastnn_kernels.memory import LINE_BYTES, address, structure
 
@@ -65,6 +65,15 @@ class Backend(protocol.Backend):
 
         return Stepper(self, *arguments)
 
+    def apply(self, gradient: np.ndarray, rule: Rule, rates: np.ndarray, state: Any) -> None:
+        workspace = self.borrow(program.for_application(self.architecture.training, bool(rule.clip_norm)))
+        if start := workspace.program.scratch.given:
+            workspace.scratch[start : start + gradient.size] = gradient
+            job = workspace.job(1, 1, 1, 1, rates=address(rates), first_step=state.counters.steps)
+            job.optimizer = _rule_record(rule, self.parameters, state)
+            workspace.run_alone(job, 0, job.sweeps)
+        self.give_back(workspace)
+
     def borrow(self, program: Program) -> Workspace:
         """A workspace that no other thread has, until it is given back."""
         return teams.take(self._idle.get(program, [])) or Workspace(program, self.parameters)
@@ -94,6 +103,11 @@ class Backend(protocol.Backend):
             cancel()
 
         teams.run_team(size, member, stop)
+
+
+def _rule_record(rule: Rule, parameters: np.ndarray, state: Any) -> Any:
+    to_moments = (address(state.buffer) + LINE_BYTES - address(parameters)) // parameters.itemsize
+    return rule_record(rule, to_moments, parameters.size)
 
 
 def state_record(parameters: np.ndarray, state: Any, slots: np.ndarray) -> epochs.State:
@@ -130,15 +144,13 @@ class Session:
         return job
 
     def training_program(self, plan: Plan, batch_rows: int, exchanged: bool = False) -> Program:
-        form = self.form._replace(bfloat16=True) if plan.precision else self.form
+        form = self.form._replace(bfloat16=bool(plan.precision), clips=bool(plan.rule.clip_norm))
         return program.for_training(self.architecture.training, form, plan.objective, batch_rows, exchanged)
 
     def training_job(self, workspace: Workspace, plan: Plan, state: Any) -> Any:
         """For the plan's first epoch, with the rows in their own order."""
-        parameters, counters = self.backend.parameters, state.counters
-        to_moments = (address(state.buffer) + LINE_BYTES - address(parameters)) // parameters.itemsize
-        job = self.job(workspace)
-        job.optimizer = rule_record(plan.rule, to_moments, parameters.size)
+        job, counters = self.job(workspace), state.counters
+        job.optimizer = _rule_record(plan.rule, self.backend.parameters, state)
         job.batches, job.batch_rows, job.chunks = plan.batches, plan.batch_rows, workspace.program.batching.chunks
         job.rates, job.rate_step = address(plan.rates), len(plan.rates) > 1
         job.first_step, job.noise_key = counters.steps, counters.noise_key

@@ -2,17 +2,14 @@
 
 import contextlib
 import functools
-import os
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import joblib
 import numpy as np
 from mpi4py import MPI
 
 from fastnn_kernels.cpu import program
-from fastnn_kernels.cpu import threads as teams
 from fastnn_kernels.cpu.schedule import batching
 from fastnn_kernels.cpu.schedule.instructions import Instruction, Opcode, StatisticsRow
 from fastnn_kernels.formulas.normalization import merged
@@ -46,19 +43,10 @@ def shares(bounds: np.ndarray, counts: list[int]) -> Iterator[np.ndarray]:
         remaining, bounds = remaining - count, bounds - own
 
 
-def share_of_cores(ranks: Ranks) -> int:
-    """The most threads for this rank: its cores, divided among the ranks of its machine that may run on them."""
-    machine, cores = MPI.Get_processor_name(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-    rivals = sum(
-        there == machine and bool(cores & theirs) for there, theirs in ranks.gather("the cores", (machine, cores))
-    )
-    return max(1, min(teams.available_threads(), joblib.cpu_count() // rivals))
-
-
 class RankLoop(Loop):
     def __init__(self, backend: cpu.Backend, ranks: Ranks) -> None:
         super().__init__(backend)
-        self._ranks, self._cores = ranks, share_of_cores(ranks)
+        self._ranks, self._cores = ranks, ranks.share_of_cores()
 
     def session(self, data: Dataset, beside: Any) -> "RankSession":
         return RankSession(self.backend, data, self._ranks, self._cores)

@@ -100,7 +100,7 @@ class _Step:
             np.ones(rows, parameters.dtype),
             False,
         )
-        targets = np.empty((rows, 1 if labels else architecture.outputs))
+        targets = np.empty((rows, 1 if labels else settings.objective.target_width(architecture.outputs)))
         self.targets = {view.shape: view for view in (targets, *targets.T[: targets.shape[1] == 1])}
         data = Dataset(self.features, np.empty(rows, np.int32) if labels else targets, self.weights, None, *scalings)
         plan = Plan(1, settings.objective, settings.rule, 1, rows, np.empty(1), False, settings.precision)

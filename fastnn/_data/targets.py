@@ -28,6 +28,8 @@ def target_table(values: Any, name: str, rows: int, loss: Loss, outputs: int, dt
     if len(array) != rows:
         raise ValueError(f"{name} has {len(array)} rows, but its X has {rows}")
     table = array[:, None] if array.ndim == 1 else array
+    if loss.is_own and table.shape[1]:
+        return table
     if loss.task == Task.MULTICLASS and table.shape[1] == 1:
         return _labels(table[:, 0], name, outputs)
     if table.shape[1] != outputs:

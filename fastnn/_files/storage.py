@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import safetensors.numpy
 
-from .. import activations, layers, losses, optimizers, scalers, schedules
+from .. import activations, functions, layers, losses, optimizers, scalers, schedules
 from .saved import check_version
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -22,7 +22,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 # Loading makes these and nothing else, each through its own checks.
 DESCRIPTIONS = {
     name: kind
-    for module in (activations, layers, losses, optimizers, scalers, schedules)
+    for module in (activations, functions, layers, losses, optimizers, scalers, schedules)
     for name, kind in vars(module).items()
     if isinstance(kind, type)
     and dataclasses.is_dataclass(kind)
@@ -75,6 +75,10 @@ def writable(path: PathLike) -> Path:
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"cannot save to {os.fspath(path)!r}: its folder cannot be written")
     return target
+
+
+def check_savable(value: Any) -> None:
+    _encoded(value, "", {})
 
 
 def replace_file(path: PathLike, content: bytes) -> None:

@@ -13,6 +13,7 @@ from fastnn_kernels.memory import LINE_BYTES, aligned_zeros, structure
 
 from .._arguments import choice, count
 from .._network import Network, Stream, check_arrays, fill, generator, plain
+from .curvature import Curvature
 
 NAMES, MOMENTS = list(RULES), [moment_count(rule) for rule in RULES.values()]
 # The keys come from the seed, but by NumPy's generator, which a later NumPy may change. So they are saved.
@@ -29,6 +30,7 @@ class OptimizerState:
         self.counters = structure(Counters).from_buffer(self.buffer)
         self.counters.noise_key, self.counters.shuffle_key = noise_key, shuffle_key
         self.schedule_start = 0  # the step at which the learning rate's schedule began
+        self.curvature: Curvature | None = None
 
     @staticmethod
     def begun(network: Network, seed: int) -> "OptimizerState":
@@ -61,12 +63,14 @@ class OptimizerState:
                 self.counters.noise_key = derive(key, counter).item()
             self.counters.rule, self.counters.steps = NAMES.index(rule), 0
             self.moments.fill(0)
+            self.curvature = None
         self.schedule_start = min(self.schedule_start, self.counters.steps)
 
     def describe(self) -> dict[str, Any]:
         moments = [plain(self.network.architecture.layout.views(moment)) for moment in self.moments]
         counters = {name: getattr(self.counters, name) for name in LIMITS}
-        return {"rule": self.rule, **counters, "schedule_start": self.schedule_start, "moments": moments}
+        kept = {"rule": self.rule, **counters, "schedule_start": self.schedule_start, "moments": moments}
+        return kept | {"curvature": self.curvature.describe()} if self.curvature else kept
 
     @staticmethod
     def described(network: Network, kept: Mapping[str, Any]) -> "OptimizerState":
@@ -82,6 +86,8 @@ class OptimizerState:
         for moment, arrays in zip(state.moments, kept["moments"], strict=True):
             check_arrays(arrays, layout.shapes, layout.dtype)
             fill(layout.views(moment), arrays)
+        if "curvature" in kept:
+            state.curvature = Curvature.described(layout, kept["curvature"])
         return state
 
 

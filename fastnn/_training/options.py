@@ -22,6 +22,8 @@ class Options:
     sample_weight: Any = None
     class_weight: Mapping[int, float] | str | None = None
     groups: Any = None
+    metrics: Any = ()
+    monitor: str | None = None
     callbacks: Iterable[Callable[[Epoch], object]] = ()
     progress: bool | None = None
 
@@ -32,11 +34,16 @@ class Options:
             validation = number("validation", validation, 0, 1, "()")
         elif not (validation is None or (isinstance(validation, tuple | list) and len(validation) in (2, 3))):
             raise TypeError("validation must be a fraction, (X, y) or (X, y, sample_weight)")
+        if not (self.monitor is None or isinstance(self.monitor, str)):
+            raise TypeError(f"monitor must be the name of a metric, not {self.monitor!r}")
+        if self.monitor and self.patience is None:
+            raise ValueError("monitor names what patience watches, so give patience too")
         settle(
             self,
             epochs=count("epochs", self.epochs, 0),
             validation=validation,
             patience=optional_count("patience", self.patience, 0),
+            monitor=None if self.monitor in ("loss", "val_loss") else self.monitor,
             callbacks=callbacks,
             progress=None if self.progress is None else flag("progress", self.progress),
         )
@@ -55,3 +62,4 @@ class Settings(NamedTuple):
     shuffle: bool | str  # or "blocks"
     precision: str | None = None
     average_every: int | None = None
+    history: int = 0  # of L-BFGS, if that is the optimizer

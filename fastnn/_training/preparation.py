@@ -30,6 +30,9 @@ def examples(
     check_target_names(column_names(y), network.target_columns, f"{of}y")
     dtype = None if "targets" in architecture.scalers else architecture.dtype
     targets = target_table(y, f"{of}y", rows, loss, architecture.outputs, dtype)
+    if loss.is_own and dtype is None and targets.shape[1] != architecture.outputs:
+        widths = f"{of}y has {targets.shape[1]} column(s) for {architecture.outputs} output(s)"
+        raise ValueError(f"TargetScale scales each output as its own column of y, but {widths}. Scale y yourself")
     return Dataset(features, targets, sample_weights(weights, f"{of}sample_weight", rows, architecture.dtype)), network
 
 
@@ -41,6 +44,8 @@ def for_fit(model: Sequential, loss: Loss, X: Any, y: Any, options: Options) -> 
         held_out, _ = examples(model, loss, *options.validation, network=network, of="validation ")
         check_names(column_names(options.validation[0]), column_names(X), "validation X")
         check_target_names(column_names(options.validation[1]), column_names(y), "validation y")
+        if loss.is_own and held_out.targets.shape[1] != data.targets.shape[1]:
+            raise ValueError(f"validation y has {held_out.targets.shape[1]} columns, and y {data.targets.shape[1]}")
     if options.groups is not None and options.fraction is None:
         raise ValueError("groups keeps rows together when a fraction is held out, so give validation as a fraction")
     return data, held_out, network

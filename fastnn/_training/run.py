@@ -4,12 +4,13 @@ import math
 import sys
 import threading
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastnn_kernels.formulas.stopping import LIVE, START, Stopping, Verdict, Watch, free_slot
+from fastnn_kernels.formulas.stopping import LIVE, START, Stopping, Verdict, Watch, free_slot, observe
 from fastnn_kernels.memory import structure
 
 from .. import schedules
@@ -18,6 +19,8 @@ from .._data.blocks import BlockOrder
 from .._network import fill, plain
 from .._ranks import ALONE, Ranks
 from ..history import Epoch, History
+from .lbfgs import LineSearchLoop
+from .monitor import Monitor
 from .optimizer_state import OptimizerState
 from .options import Options, Settings
 
@@ -58,29 +61,39 @@ class TrainingRun:
         trainer: Any = None,
         incremental: bool = False,
         each_epoch: bool = False,
+        monitor: Monitor | None = None,
     ) -> None:
         self.state, self.data, self.options, self.ranks, self.trainer = state, data, options, ranks, trainer
         self.history = History(loss=[], val_loss=[]) if held_out else History(loss=[])
+        self._losses, self._monitor = dict(self.history), monitor
+        self.history.update((name, []) for name in (monitor.names if monitor else ()))
+        self._watched = monitor and monitor.watched
+        self._threads: int | None = None
         self.divergence: str | None = None
         self.paused: dict[str, Any] | None = None  # what a run that was cut short leaves for one to go on from
         self._settings, self._show, self._incremental = settings, show, incremental
-        self._objective, self._first_epochs = settings().objective, state.counters.epochs
+        first, self._first_epochs = settings(), state.counters.epochs
+        self._objective, self._lbfgs_history = first.objective, first.history
         self._blocks: BlockOrder | None = None
         self._begun = self._midway = self._changed = self._stopped = False
 
         # Without validation, an epoch's own loss would not do: it was taken before the updates that made its weights.
-        measured = held_out or (None if options.patience is None else data)
+        measured = held_out or (None if options.patience is None or self._watched else data)
         self.stopping = structure(Stopping)(
-            Watch.MEASURED_LOSS if measured else Watch.EPOCH_LOSS,
+            Watch.SCORE if self._watched else Watch.MEASURED_LOSS if measured else Watch.EPOCH_LOSS,
             0 if options.patience is None else min(max(1, options.patience), sys.maxsize),
             sys.float_info.min,
             0 if options.callbacks else min(options.epochs, sys.maxsize),
             best=math.inf,
         )
-        self._needs_host = each_epoch or bool(options.callbacks) or ranks.size > 1
+        self._needs_host = each_epoch or bool(options.callbacks) or ranks.size > 1 or bool(monitor)
         self._calibrates = state.network.architecture.calibration is not None and not incremental
         self._calibrates_late = self._calibrates and not (measured or self._needs_host)
         self.loop = state.network.backend(device).loop(ranks)
+        if first.history:
+            if state.network.architecture.is_noisy:
+                raise ValueError("LBFGS needs a loss without noise, so neither Dropout nor RandomizedReLU")
+            self.loop = LineSearchLoop(self.loop, first.history)
         self.loop.open(state, self.stopping, data, measured, self._calibrates and not self._calibrates_late)
 
     @property
@@ -91,9 +104,11 @@ class TrainingRun:
     def keeps_best(self) -> bool:
         return bool(self.stopping.patience) and self.stopping.watch != Watch.EPOCH_LOSS
 
-    def request(self) -> Plan:
+    def request(self, threads: int | None) -> Plan:
         settings, state, stopping, rows = self._settings(), self.state, self.stopping, self.loop.rows
-        batch_rows = min(rows, settings.batch_size or rows)
+        if settings.history != self._lbfgs_history:
+            raise ValueError("the optimizer cannot change to or from LBFGS during a fit; call fit again with it")
+        self._threads, batch_rows = threads, min(rows, settings.batch_size or rows)
         batches = -(-rows // batch_rows)
         if state.network.architecture.training.spans_batch and rows % batch_rows == 1:
             batches -= 1  # one row has no variance, so it joins the batch before it
@@ -111,7 +126,17 @@ class TrainingRun:
         rates = schedules.rates(settings.rate, state.schedule_step, epochs * batches)
         if callable(settings.rate) and not (stopping.epochs or self._incremental) and state.schedule_step:
             _warn_if_spent(settings.rate, rates[:batches], state.schedule_step)
-        self._plan = Plan(epochs, self._objective, settings.rule, batches, batch_rows, rates, shuffle, *settings[-2:])
+        self._plan = Plan(
+            epochs,
+            self._objective,
+            settings.rule,
+            batches,
+            batch_rows,
+            rates,
+            shuffle,
+            settings.precision,
+            settings.average_every,
+        )
         return self._plan
 
     @property
@@ -135,7 +160,7 @@ class TrainingRun:
         if self._show:
             earlier = len(self.history["loss"])
             latest = self.loop.losses[: self.stopping.epochs - earlier][-1:].ravel().tolist()
-            self._show(earlier + fraction * self._plan.epochs, **dict(zip(self.history, latest, strict=False)))
+            self._show(earlier + fraction * self._plan.epochs, **dict(zip(self._losses, latest, strict=False)))
 
     def review(self) -> None:
         """Takes in the epochs of a request."""
@@ -147,6 +172,11 @@ class TrainingRun:
         self._midway = self.divergence is not None
         if not self.record() or self.divergence:
             return
+        if self._monitor:
+            for name, score in self._monitor.scores(self.loop, self._threads).items():
+                history[name].append(score)
+            if self._watched:
+                observe(stopping, -history[self._watched][-1])
         if self._show:
             self._show(stopping.epochs, **{name: losses[-1] for name, losses in history.items()})
         if self._needs_host:
@@ -155,13 +185,14 @@ class TrainingRun:
     def record(self) -> int:
         """Adds the epochs that the history lacks. Returns how many."""
         if count := self.stopping.epochs - len(self.history["loss"]):
-            for curve, losses in zip(self.history.values(), self.loop.losses[:count].T.tolist(), strict=False):
+            for curve, losses in zip(self._losses.values(), self.loop.losses[:count].T.tolist(), strict=False):
                 curve += losses
         return count
 
     def _call_back(self) -> None:
         history, self._changed = self.history, bool(self.options.callbacks)
         epoch = Epoch(self.stopping.epochs, history["loss"][-1], history.get("val_loss", [None])[-1], self.trainer)
+        epoch.metrics = {name: scores[-1] for name, scores in history.items() if name not in self._losses}
         for callback in self.options.callbacks:
             self.loop.release()
             callback(epoch)
@@ -234,7 +265,11 @@ class TrainingRun:
         """Goes on from where `describe` was, if this is the same fit: then the weights still give their best loss."""
         if not (self.goes_on and list(paused["fit"]) == self._signature()):
             return
-        if math.isclose(self.loop.measure(self._objective, threads), paused["best"], rel_tol=1e-5):
+        if self._monitor and self._watched:
+            now = -self._monitor.scores(self.loop, threads)[self._watched]
+        else:
+            now = self.loop.measure(self._objective, threads)
+        if math.isclose(now, paused["best"], rel_tol=1e-5):
             self._save()
             self.loop.release()
             self.stopping.best, self.stopping.stale, self._changed = paused["best"], paused["stale"], True
@@ -243,7 +278,8 @@ class TrainingRun:
 
     def _signature(self) -> list[int]:
         """Ranks may share out the same rows in another way, so only their number counts there."""
-        return [self.stopping.patience, self.loop.rows, self.data.checksum() if self.ranks.size == 1 else 0]
+        rows = self.data.checksum() if self.ranks.size == 1 else 0
+        return [self.stopping.patience, self.loop.rows, zlib.crc32((self._watched or "").encode(), rows)]
 
 
 def train(runs: Sequence[TrainingRun], threads: int | None) -> None:
@@ -251,7 +287,9 @@ def train(runs: Sequence[TrainingRun], threads: int | None) -> None:
     cut_short = True
     try:
         while active := [run for run in runs if run.goes_on]:
-            active[0].loop.advance([(run.loop, run.request(), run.report) for run in active], threads)
+            for kind in dict.fromkeys(type(run.loop) for run in active):
+                alike = (run for run in active if type(run.loop) is kind)
+                kind.advance([(run.loop, run.request(threads), run.report) for run in alike], threads)
             for run in active:
                 run.review()
         cut_short = False

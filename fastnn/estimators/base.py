@@ -22,6 +22,7 @@ from .._files.saved import Saved
 from .._training.preparation import check_trainable, remember_columns
 from .._training.run import DivergenceError, exclusive
 from ..losses import Task
+from ..model import Sequential
 from . import conversion
 from .fitted import Perceptron, Problem, Shape, SolverState
 from .lbfgs import fit_lbfgs
@@ -75,6 +76,11 @@ class BaseMLP(Saved, Parameters):
         check_is_fitted(self)
         return conversion.to_sklearn(self, self._current(), self._original, self._specimen_targets())
 
+    def to_sequential(self) -> Sequential:
+        """A copy of the fitted network. A classifier's outputs follow `classes_`; of two, it gives the second."""
+        check_is_fitted(self)
+        return conversion.to_sequential(self._current(), getattr(self, "feature_names_in_", None))
+
     @classmethod
     def from_sklearn(cls, estimator: Any) -> Self:
         """An estimator with the parameters of scikit-learn's, and with copies of its weights if it is fitted."""
@@ -103,6 +109,8 @@ class BaseMLP(Saved, Parameters):
         kept: dict[str, Any] = {
             "attributes": {name: value for name, value in vars(self).items() if name not in left_out}
         }
+        if callable(self.activation):  # so that a lambda pickles, and needs no source to be read
+            kept["attributes"]["activation"] = self._hidden_activation()
         if not fitted:
             return kept | {"fitted": None}
         return kept | {"fitted": self._current().describe(), "solver": dataclasses.asdict(self._solver)}
@@ -205,9 +213,7 @@ class BaseMLP(Saved, Parameters):
         else:
             self._expose(self._continued(asked))
             check_target_names(names, self._perceptron.network.target_columns, "y")
-            self._solver = copy.copy(
-                self._solver
-            )  # the estimator's own stays as it is until the call is known to be good
+            self._solver = copy.copy(self._solver)  # the estimator's own stays until the call is known to be good
         network, solver = self._perceptron.network, self._solver
         self._perceptron.sparse_labels |= first and is_sparse(y)
 

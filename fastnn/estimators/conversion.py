@@ -1,12 +1,15 @@
-"""To and from scikit-learn's own estimators, through their public attributes."""
+"""To a `Sequential`; and to and from scikit-learn's own estimators, through their public attributes."""
 
 import copy
+import dataclasses
 import warnings
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from ..layers import Activation, Dense, Dropout
+from ..model import Sequential, built
 from .fitted import Perceptron
 
 ACTIVATIONS = {"identity": "identity", "sigmoid": "logistic", "tanh": "tanh", "relu": "relu"}
@@ -47,6 +50,22 @@ def to_sklearn(estimator: Any, perceptron: Perceptron, kind: type, y: Any) -> An
         # The best weights that it privately keeps are the brief fit's, so no score may send it back to them.
         original.best_validation_score_ = -np.inf
     return original
+
+
+def to_sequential(perceptron: Perceptron, columns: Any) -> Sequential:
+    architecture = perceptron.network.architecture
+    layers: list[Any] = []
+    for layer in architecture.layers:
+        if isinstance(layer, Activation) and isinstance(layers[-1], Dense):
+            layers[-1] = dataclasses.replace(layers[-1], activation=layer.name)
+        elif layer != Dropout(0):
+            layers.append(layer)
+    model = Sequential(layers, inputs=architecture.inputs, seed=perceptron.seed, dtype=architecture.dtype)
+    model.network = network = built(model)
+    network.parameters[...] = perceptron.network.parameters  # they lie in the same order
+    network.columns = None if columns is None else tuple(map(str, columns))
+    network.target_columns = perceptron.network.target_columns
+    return model
 
 
 def copy_records(source: Any, target: Any) -> None:

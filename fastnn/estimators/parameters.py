@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.metrics import get_scorer_names
 
 from .. import activations
 from .._arguments import SMALLEST_EPSILON, choice, count, flag, number, optional_count
@@ -55,7 +56,7 @@ class Parameters(BaseEstimator):
     # scikit-learn has none of these.
     dropout: float = 0.0
     batch_norm: bool = False
-    stop_on: str = "score"
+    stop_on: Any = "score"
     threads: int | None = None
     device: str = "cpu"
 
@@ -74,7 +75,8 @@ class Parameters(BaseEstimator):
         if choice("solver", self.solver, ("lbfgs", "sgd", "adam")) == "lbfgs" and noisy:
             raise ValueError("solver='lbfgs' needs a loss without noise, so neither dropout nor RandomizedReLU")
         choice("learning_rate", self.learning_rate, ("constant", "invscaling", "adaptive"))
-        choice("stop_on", self.stop_on, ("score", "loss"))
+        if self.stop_on not in ("score", "loss") and not callable(self.stop_on):
+            choice("stop_on", self.stop_on, ("score", "loss", *get_scorer_names()))
         for name in ("alpha", "power_t", "tol"):
             number(name, getattr(self, name), 0)
         for name in ("validation_fraction", "beta_1", "beta_2"):

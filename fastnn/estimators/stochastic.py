@@ -16,9 +16,11 @@ from fastnn_kernels.memory import structure
 
 from .. import metrics
 from .._data.tables import from_list
+from .._scoring import Scorer
 from .._training.optimizer_state import OptimizerState
 from .._training.options import Options, Settings
 from .._training.run import MOST_NUMBERS, TrainingRun, train
+from ..losses import Task
 from ..optimizers import SGD, Adam
 from .fitted import Perceptron, Problem, SolverState, diverged
 
@@ -70,18 +72,19 @@ class SolverRun(TrainingRun):
             AUTO_BATCH if e.batch_size == "auto" else e.batch_size,
         )
         self.settings, self._positions = Settings(problem.objective, rule, 0.0, batch_size, True), np.arange(rows)
+        settings = self.settings  # the run must not refer to itself, or its memory would wait for the collector
         super().__init__(
             state,
             problem.data,
             problem.held_out,
-            lambda: self.settings._replace(rate=_rate(estimator, solver)),
+            lambda: settings._replace(rate=_rate(estimator, solver)),
             Options(epochs=1 if incremental else e.max_iter),
             e.device,
             incremental=incremental,
             each_epoch=bool(e.verbose or e.early_stopping or _schedule(e) == "invscaling"),
         )
         _set_rule(self.stopping, estimator, solver, problem.constant)
-        if e.early_stopping and e.stop_on == "score":
+        if e.early_stopping and e.stop_on != "loss":
             self.stopping.watch, self.stopping.best = Watch.SCORE, -e.best_validation_score_
         elif e.early_stopping:
             self.stopping.watch, self.stopping.best = (
@@ -124,7 +127,14 @@ class SolverRun(TrainingRun):
         if math.isfinite(loss) and (held_out := self._problem.held_out):
             output, counts = self.state.network.architecture.inference.output, held_out.weighted()
             outputs, _ = self.loop.backend.open(counts, self.loop.training).infer(output, None, estimator.threads)
-            score = metrics.score(outputs, *counts.chosen(), self._problem.task, whole_rows=True)
+            (targets, weights), task = counts.chosen(), self._problem.task
+            if estimator.stop_on in ("score", "loss"):
+                score = metrics.score(outputs, targets, weights, task, whole_rows=True)
+            else:
+                labels = None if task == Task.BINARY and outputs.shape[1] > 1 else getattr(estimator, "classes_", None)
+                scorer = Scorer(estimator.stop_on, None, labels)
+                if math.isnan(score := scorer(lambda: estimator, task, counts.row_numbers, outputs, targets)):
+                    raise ValueError(f"stop_on={estimator.stop_on!r} is NaN on the validation rows")
         estimator.validation_scores_.append(score)
         if estimator.verbose:
             print(f"Validation score: {score:f}")

@@ -1,23 +1,28 @@
 """Ensemble."""
 
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import count
-from .._files.saved import Saved
-from ..model import Sequential
+from .._exports import Exported
+from .._files import storage
+from .._files.saved import Saved, restore
+from .._network import Network
+from ..model import Sequential, built
 from ..trainer import Trainer
 from .folds import Fold
 from .search import require_convergence
 from .study import Fit, Study, restarted
 
 DEFAULT_MEMBERS = 5
+UNSAVED_FOLDS = "unsaved"
 
 
-class Ensemble(Saved):
+class Ensemble(Saved, Exported):
     """The average of several networks like the trainer's.
 
     Either `members` networks train on all rows, or one trains on each of `folds`, which is as for
@@ -37,11 +42,47 @@ class Ensemble(Saved):
         return {"template": self._template, "folds": self._folds, "members": self._members, "models": self.models}
 
     def _restore(self, kept: Mapping[str, Any]) -> None:
-        self._template, self._folds, self._members = kept["template"], kept["folds"], kept["members"]
-        self.models = kept["models"]
+        def opened(part: Any, kind: type) -> Any:  # a pickle holds the things themselves, and a file describes them
+            return part if isinstance(part, kind) else restore(part, kind)
+
+        template, self.models = kept["template"], [opened(model, Sequential) for model in kept["models"]]
+        if not isinstance(template, Trainer):
+            template |= {"model": opened(template["model"], Sequential), "device": "cpu", "threads": None}
+        self._template, self._folds = opened(template, Trainer), kept["folds"]
+        self._members = count("members", kept["members"])
+
+    def _fitted(self) -> list[Sequential]:
+        if not self.models:
+            raise ValueError("the ensemble is not fitted yet")
+        return self.models
+
+    def _networks(self) -> list[Network]:
+        if len({(model.layers, model.inputs, model.dtype) for model in self._fitted()}) > 1:
+            raise ValueError("the members no longer have the same layers")
+        return [built(model) for model in self.models]
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a file for `fastnn.load`. It keeps `folds` only if that is a number."""
+        template = self._template.__getstate__() | {"model": self._template.model.__getstate__()}
+        folds = self._folds and (int(self._folds) if isinstance(self._folds, Integral) else UNSAVED_FOLDS)
+        models = [model.__getstate__() for model in self.models]
+        storage.write(path, self.__getstate__() | {"template": template, "folds": folds, "models": models})
+
+    def __call__(self, X: ArrayLike) -> np.ndarray:
+        return self.predict(X)
+
+    def input_gradient(self, X: ArrayLike, *, device: str = "cpu", threads: int | None = None) -> np.ndarray:
+        """Of the mean: (rows, outputs, inputs)."""
+        first, *others = self._fitted()
+        total = first.input_gradient(X, device=device, threads=threads) / len(self.models)
+        for model in others:
+            total += model.input_gradient(X, device=device, threads=threads) / len(self.models)
+        return total
 
     def fit(self, X: ArrayLike, y: ArrayLike, *, threads: int | None = None, **options: Any) -> Self:
         """Trains every member from its seed. `options` are as for `cross_validate`, such as `epochs`."""
+        if isinstance(self._folds, str) and self._folds == UNSAVED_FOLDS:
+            raise ValueError("its file could not hold this ensemble's folds; to train again, make a new Ensemble")
         study = Study(X, y, options, threads)
         if study.options.groups is not None and self._folds is None and study.options.fraction is None:
             raise ValueError("groups keeps rows together in folds or in validation, and this ensemble has neither")
@@ -58,9 +99,7 @@ class Ensemble(Saved):
         self, X: ArrayLike, *, return_std: bool = False, device: str = "cpu", threads: int | None = None
     ) -> Any:
         """The members' mean (rows, units) output; with `return_std`, also their standard deviation."""
-        if not self.models:
-            raise ValueError("the ensemble is not fitted yet")
-        first = self.models[0].predict(X, device=device, threads=threads)
+        first = self._fitted()[0].predict(X, device=device, threads=threads)
         # Measured from the first member, so that the spread loses no digits to the mean.
         origin = np.nan_to_num(first, posinf=0, neginf=0).astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):

@@ -12,6 +12,7 @@ from ..model import Sequential
 from ..trainer import Trainer
 
 PLOTTED_CANDIDATES = 30
+OtherScores = tuple[tuple[str, np.ndarray], ...]  # each further scorer's name, and its score on each fold
 
 
 class Table(list[dict[str, Any]]):
@@ -37,11 +38,19 @@ def _axes(ax: Any, **figure: Any) -> Any:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CrossValidation(Saved):
-    """`scores` has one score for each fold, and `histories` each fold's losses."""
+    """`scores` has one score for each fold, and `histories` each fold's losses.
+
+    Of several scorers, those are the first one's, and `by_metric` has them all.
+    """
 
     metric: str
     scores: np.ndarray
     histories: list[History]
+    others: OtherScores = ()
+
+    @property
+    def by_metric(self) -> dict[str, np.ndarray]:
+        return {self.metric: self.scores, **dict(self.others)}
 
     @property
     def mean(self) -> float:
@@ -53,8 +62,13 @@ class CrossValidation(Saved):
 
     @property
     def table(self) -> Table:
-        folds = enumerate(zip(self.scores.tolist(), self.histories, strict=True))
-        return Table({"fold": fold, "score": score, "epochs": len(history["loss"])} for fold, (score, history) in folds)
+        columns = {"score": self.scores} | {
+            f"{name}_score" if name in ("fold", "score", "epochs") else name: x for name, x in self.others
+        }
+        return Table(
+            {"fold": fold, **{name: float(x[fold]) for name, x in columns.items()}, "epochs": len(history["loss"])}
+            for fold, history in enumerate(self.histories)
+        )
 
     def __repr__(self) -> str:
         return f"{self.table}\n{self.metric}: mean {self.mean:.4g}, standard deviation {self.std:.2g}"
@@ -77,6 +91,7 @@ class Candidate(Saved):
     scores: np.ndarray  # NaN for a fold that diverged
     epochs: float  # their mean over the folds
     divergence: str | None = None
+    others: OtherScores = ()
 
     @property
     def mean(self) -> float:
@@ -112,6 +127,7 @@ class Search(Saved):
         table = Table()
         for rank, candidate in enumerate(self.candidates, 1):
             figures = {"mean": candidate.mean, "std": candidate.std, "epochs": candidate.epochs}
+            figures |= {f"mean_{name}": float(scores.mean()) for name, scores in candidate.others}
             figures |= {f"fold_{fold}": score for fold, score in enumerate(candidate.scores.tolist())}
             taken = {"rank", "diverged", *figures}
             params = {f"param_{name}" if name in taken else name: value for name, value in candidate.params.items()}

@@ -1,6 +1,7 @@
 """cross_validate and grid_search."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.model_selection import ParameterGrid
 
+from .._arguments import count
 from .._ranks import Ranks
 from .._training.run import ADVICE, DivergenceError
 from ..trainer import Trainer
@@ -31,7 +33,8 @@ def cross_validate(
     """Scores the trainer's network on each fold, after training it from its seed on the other rows.
 
     `folds` is a number, a scikit-learn splitter, or pairs of training and scored rows. `scoring` is a
-    scikit-learn scorer or its name; the default is accuracy or R². `options` are `Trainer.fit`'s, such as
+    scikit-learn scorer or its name, or a list or dict of them; the default is accuracy or R².
+    `options` are `Trainer.fit`'s, such as
     `epochs`, and apply within each fold's training rows; `groups` also goes to the splitter.
     `trainer` is left untouched. With an mpi4py `comm`, every rank
     passes all the rows, trains some of the folds, and gets the whole result.
@@ -41,8 +44,8 @@ def cross_validate(
         study = Study(X, y, options, threads, scoring, ranks)
         outcomes = study.run([Fit(template, fold, keep_history=True) for fold in study.folds(folds, template)])
     require_convergence(outcomes, "fold")
-    scores, histories = np.array([outcome.score for outcome in outcomes]), [outcome.history for outcome in outcomes]
-    return CrossValidation(study.metric(template), scores, histories)
+    (metric, scores), *others = _by_metric(study.metrics(template), outcomes)
+    return CrossValidation(metric, scores, [outcome.history for outcome in outcomes], tuple(others))
 
 
 def grid_search(
@@ -59,37 +62,50 @@ def grid_search(
 ) -> Search:
     """Cross-validates `build(**params)` for each combination in `grid`, and refits the best on all rows.
 
-    All candidates get the same folds. One that diverges is ranked last. The other arguments are
-    `cross_validate`'s.
+    All candidates get the same folds. One that diverges is ranked last. The first scorer ranks.
+    `epochs` may be in the grid in place of the options; `build` then gets it only if it names it.
+    The other arguments are `cross_validate`'s.
     """
     with (ranks := Ranks(comm)).together():
         combinations = list(ParameterGrid(grid))
         if not combinations:
             raise ValueError("grid is empty")
-        templates = restarted_alike((build(**params) for params in combinations), ranks)
-        study = Study(X, y, options, threads, scoring, ranks)
-        metric, *others = {study.metric(template) for template in templates}
+        epochs = [None if "epochs" in options else _epochs(params) for params in combinations]
+        left_out = "epochs" not in options and "epochs" not in inspect.signature(build).parameters and "epochs"
+        trainers = (build(**{key: x for key, x in params.items() if key != left_out}) for params in combinations)
+        fits = [
+            Fit(template, Fold(), epochs=own)
+            for template, own in zip(restarted_alike(trainers, ranks), epochs, strict=True)
+        ]
+        study = Study(X, y, {"epochs": epochs[0]} | options, threads, scoring, ranks)
+        metrics, *others = {study.metrics(fit.template) for fit in fits}
         if others:
             raise ValueError("some candidates classify and some do not, so their default scores differ: give `scoring`")
 
-        chosen_folds = study.folds(folds, templates[0])
-        outcomes = iter(study.run([Fit(template, fold) for template in templates for fold in chosen_folds]))
-        candidates = [_candidate(params, [next(outcomes) for _ in chosen_folds]) for params in combinations]
-        return _refitted(study, metric, candidates, templates)
+        chosen_folds = study.folds(folds, fits[0].template)
+        outcomes = iter(study.run([fit._replace(fold=fold) for fit in fits for fold in chosen_folds]))
+        candidates = [_candidate(params, metrics, [next(outcomes) for _ in chosen_folds]) for params in combinations]
+        return _refitted(study, metrics[0], candidates, fits)
 
 
-def _refitted(study: Study, metric: str, candidates: list[Candidate], templates: list[Trainer]) -> Search:
+def _epochs(params: Mapping[str, Any]) -> int:
+    if "epochs" not in params:
+        raise TypeError("give epochs, as an argument or in every part of the grid")
+    return count("epochs", params["epochs"])
+
+
+def _refitted(study: Study, metric: str, candidates: list[Candidate], fits: list[Fit]) -> Search:
     if not any(candidate.divergence or not math.isnan(candidate.mean) for candidate in candidates):
         raise ValueError(f"no candidate can be chosen, because each has a fold whose {metric} is NaN")
-    ranked = sorted(zip(candidates, templates, strict=True), key=lambda pair: _badness(pair[0]))
+    ranked = sorted(zip(candidates, fits, strict=True), key=lambda pair: _badness(pair[0]))
 
     # A candidate can survive every fold and still diverge on all the rows. Then the next one is best.
     while not ranked[0][0].divergence:
-        (refit,) = study.run_here([Fit(ranked[0][1], Fold(), keep_trainer=True)], False)
+        (refit,) = study.run_here([ranked[0][1]._replace(keep_trainer=True)], False)
         if refit.trainer is not None:
             return Search(metric, [candidate for candidate, _ in ranked], refit.trainer)
-        candidate, template = ranked.pop(0)
-        ranked.append((dataclasses.replace(candidate, divergence=f"on all rows, {refit.divergence}"), template))
+        candidate, fit = ranked.pop(0)
+        ranked.append((dataclasses.replace(candidate, divergence=f"on all rows, {refit.divergence}"), fit))
     raise DivergenceError(f"every candidate diverged. With {ranked[0][0].params}, {ranked[0][0].divergence}")
 
 
@@ -99,10 +115,15 @@ def require_convergence(outcomes: Sequence[Outcome], noun: str) -> None:
             raise DivergenceError(f"in {noun} {index}, {outcome.divergence}. {ADVICE}")
 
 
-def _candidate(params: dict[str, Any], outcomes: list[Outcome]) -> Candidate:
+def _by_metric(metrics: Sequence[str], outcomes: Sequence[Outcome]) -> list[tuple[str, np.ndarray]]:
+    return list(zip(metrics, np.array([outcome.scores for outcome in outcomes]).T, strict=True))
+
+
+def _candidate(params: dict[str, Any], metrics: Sequence[str], outcomes: list[Outcome]) -> Candidate:
     divergence = next((outcome.divergence for outcome in outcomes if outcome.divergence), None)
     epochs = float(np.mean([outcome.epochs for outcome in outcomes]))
-    return Candidate(params, np.array([outcome.score for outcome in outcomes]), epochs, divergence)
+    (_, scores), *others = _by_metric(metrics, outcomes)
+    return Candidate(params, scores, epochs, divergence, tuple(others))
 
 
 def _badness(candidate: Candidate) -> tuple[bool, float]:

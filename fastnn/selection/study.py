@@ -1,6 +1,7 @@
 """Many fits on one copy of the data, handed to the backends together."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import threading
@@ -20,19 +21,22 @@ from .._data.tables import all_finite, check_names, column_names, feature_table,
 from .._files.saved import restore
 from .._network import Network, fill
 from .._ranks import ALONE, Ranks
+from .._scoring import Scorer, named
 from .._training import preparation
+from .._training.monitor import monitor_for
 from .._training.optimizer_state import OptimizerState
 from .._training.options import Options, Settings
 from .._training.progress import Progress
 from .._training.run import TrainingRun, train
 from ..history import History
 from ..losses import Loss
+from ..metrics import default_name
 from ..model import Sequential, built
 from ..trainer import Trainer, loss_of, settings_of
 from .folds import Fold, make_folds
-from .scoring import Scorer
 
 KEPT_STARTS, KEPT_SPLIT_ROWS = 4, 1 << 24
+NEG_LOSS = "neg_loss"
 
 
 class Fit(NamedTuple):
@@ -40,10 +44,11 @@ class Fit(NamedTuple):
     fold: Fold
     keep_history: bool = False
     keep_trainer: bool = False
+    epochs: int | None = None  # in place of the study's
 
 
 class Outcome(NamedTuple):
-    score: float = math.nan
+    scores: tuple[float, ...]  # one for each of the study's metrics
     epochs: int = 0
     divergence: str | None = None
     trainer: Trainer | None = None
@@ -103,8 +108,10 @@ class Study:
     def __init__(
         self, X: Any, y: Any, options: dict[str, Any], threads: int | None, scoring: Any = None, ranks: Ranks = ALONE
     ) -> None:
-        self.options, self.scorer, self._ranks = Options(**options), Scorer(scoring, X), ranks
+        self.options, self._ranks, self._given_X = Options(**options), ranks, X
+        self._scorers = {name: Scorer(scorer, X) for name, scorer in named(() if scoring is None else scoring).items()}
         self._threads = optional_count("threads", threads)
+        self._cores = ranks.share_of_cores() if ranks.size > 1 else None
         count("epochs", self.options.epochs)
         if self.options.validation is not None and self.options.fraction is None:
             raise TypeError("validation must be a fraction here, which each fit takes from its own training rows")
@@ -115,12 +122,15 @@ class Study:
         rows, grouped = self._X.shape[0], self.options.groups is not None and self.options.fraction
         self._groups = group_codes(self.options.groups, rows) if grouped else None
         self._datasets: dict[tuple[Any, ...], Dataset] = {}
+        self._bound = functools.cache(lambda reading: reading[0].bound(reading[1], self._datasets[reading].targets))
         self.recipe = functools.cache(self._recipe)
         self._start = functools.lru_cache(KEPT_STARTS)(lambda template: built(template.model, self._X.shape[1]))
         self._split = functools.lru_cache(min(256, 1 + KEPT_SPLIT_ROWS // rows))(self._new_split)
 
-    def metric(self, template: Trainer) -> str:
-        return self.scorer.name(self.recipe(template).loss.task)
+    def metrics(self, template: Trainer) -> tuple[str, ...]:
+        """The scores' names. Where the outputs are not predictions of y, the default is minus the loss."""
+        loss, _, reading, _ = self.recipe(template)
+        return tuple(self._scorers or [default_name(loss.task) if loss.predicts_targets(reading[1]) else NEG_LOSS])
 
     def folds(self, folds: Any, template: Trainer) -> list[Fold]:
         loss, _, reading, _ = self.recipe(template)
@@ -135,9 +145,9 @@ class Study:
 
     def run(self, fits: Sequence[Fit]) -> list[Outcome]:
         """Each fit, longest first, goes to the rank that has least to do."""
-        costs = [self.recipe(fit.template).cost for fit in fits]  # which checks each before anything trains
+        costs = [self.recipe(fit.template).cost * (fit.epochs or 1) for fit in fits]  # which checks each of them
         for template, fold, *_ in fits:
-            if fold.scored is not None and len(fold.scored) == 1 and self.metric(template) == "r2":
+            if fold.scored is not None and len(fold.scored) == 1 and "r2" in self.metrics(template):
                 raise ValueError('R² means nothing on a fold of one row; give scoring="neg_mean_squared_error"')
         ranks, loads, mine = self._ranks, [0.0] * self._ranks.size, list[int]()
         for index in sorted(range(len(fits)), key=lambda index: -costs[index]):
@@ -150,13 +160,13 @@ class Study:
 
     def run_here(self, fits: Sequence[Fit], progress: bool | None) -> list[Outcome]:
         """In order, so that with the longest first no core is left with a long one at the end."""
-        outcomes, bar = [Outcome()] * len(fits), Progress(len(fits), "fits", progress)
+        outcomes, bar = [Outcome(())] * len(fits), Progress(len(fits), "fits", progress)
         shares, lock, cancelled = np.zeros(len(fits)), threading.Lock(), threading.Event()
 
         def show(index: int, epochs_done: float, **_: float) -> None:
             if cancelled.is_set():
                 raise _Cancelled
-            shares[index] = epochs_done / self.options.epochs
+            shares[index] = epochs_done / (fits[index].epochs or self.options.epochs)
             if bar.is_due():
                 with lock:
                     bar.show(float(shares.sum()))
@@ -169,7 +179,7 @@ class Study:
                 train([run for _, run in started], threads)
                 for index, run in started:
                     outcomes[index] = self._outcome(fits[index], run, threads)
-                    show(index, self.options.epochs)
+                    show(index, run.options.epochs)
 
         with contextlib.closing(bar):
             for device in dict.fromkeys(fit.template.device for fit in fits):
@@ -177,7 +187,7 @@ class Study:
                     functools.partial(start, index) for index, fit in enumerate(fits) if fit.template.device == device
                 ]
                 backend_class(device).share_out(
-                    starts, complete, self._threads or fits[0].template.threads, cancelled.set
+                    starts, complete, self._threads or fits[0].template.threads or self._cores, cancelled.set
                 )
         return outcomes
 
@@ -198,6 +208,7 @@ class Study:
         if reading not in self._datasets:
             data, _ = preparation.examples(model, loss, self._X, self._y, self.options.sample_weight, network=network)
             self._datasets[reading] = data._replace(targets=for_many_passes(data.targets))
+        loss = self._bound(reading)
         cost = architecture.layout.size * (1 + 10 / (template.batch_size or rows))
         return _Recipe(loss, settings_of(template, loss, architecture.outputs), reading, cost)
 
@@ -206,36 +217,46 @@ class Study:
         if groups is None and fold.trained is not None and len(np.unique(fold.trained)) < len(fold.trained):
             groups = np.arange(whole.rows)  # a row that is drawn twice must not be on both sides
         data = whole._replace(subset=fold.training_rows(whole.rows))
-        return preparation.Split(data, None, reading[0], self.options, seed, classes=reading[1], groups=groups)
+        return preparation.Split(
+            data, None, self._bound(reading), self.options, seed, classes=reading[1], groups=groups
+        )
 
     def _started(self, fit: Fit, show: Any) -> TrainingRun:
-        _, settings, reading, _ = self.recipe(fit.template)
+        loss, settings, reading, _ = self.recipe(fit.template)
         network, seed = self._start(fit.template).copy(), fit.template.model.seed
         data, held_out = self._split(reading, fit.fold, seed if self.options.fraction else 0).fitted(network)
         state = OptimizerState.begun(network, seed)
-        return TrainingRun(state, data, held_out, lambda: settings, self.options, fit.template.device, show=show)
+        options = dataclasses.replace(self.options, epochs=fit.epochs) if fit.epochs else self.options
+        sides = [(side, self._given_X) for side in (data, held_out) if side]
+        monitor = monitor_for(options, loss.task, functools.partial(self._model, fit, network), sides, ALONE)
+        device = fit.template.device
+        return TrainingRun(state, data, held_out, lambda: settings, options, device, show=show, monitor=monitor)
 
     def _outcome(self, fit: Fit, run: TrainingRun, threads: int | None) -> Outcome:
+        scores = (math.nan,) * len(names := self.metrics(fit.template))
         if run.divergence:
-            return Outcome(divergence=run.divergence)
-        (loss, _, reading, _), network, score = self.recipe(fit.template), run.state.network, math.nan
+            return Outcome(scores, divergence=run.divergence)
+        (loss, settings, reading, _), network = self.recipe(fit.template), run.state.network
         whole, model = self._datasets[reading], functools.partial(self._model, fit, network)
         if fit.fold.scored is not None:
             scored = network.scaled(Dataset(*whole[:3], fit.fold.scored)).weighted()
             if not scored.rows:
                 raise ValueError("every scored row of a fold has a weight of zero")
             session = run.loop.backend.open(scored, run.loop.training)
-            outputs, _ = session.infer(network.architecture.inference.output, None, threads)
-            if not all_finite(outputs):
-                return Outcome(divergence="the predictions for the scored rows overflow")
-            score = self.scorer(model, loss.task, scored.row_numbers, outputs, scored.chosen()[0])
+            objective = settings.objective if names == (NEG_LOSS,) and not self._scorers else None
+            outputs, mean_loss = session.infer(network.architecture.inference.output, objective, threads)
+            if not (all_finite(outputs) and math.isfinite(mean_loss)):
+                return Outcome(scores, divergence="the predictions for the scored rows overflow")
+            given = model, loss.task, scored.row_numbers, outputs, scored.chosen()[0]
+            scorers = self._scorers.values() or [Scorer(None, None)]
+            scores = (-mean_loss,) if objective else tuple(scorer(*given) for scorer in scorers)
         trainer = None
         if fit.keep_trainer:
             network.split_rows = whole.rows if self.options.fraction and fit.fold.scored is None else 0
             trainer = restore(
                 fit.template.__getstate__() | {"model": model(), "optimizer_state": run.state.describe()}, Trainer
             )
-        return Outcome(score, run.stopping.epochs, None, trainer, run.history if fit.keep_history else History())
+        return Outcome(scores, run.stopping.epochs, None, trainer, run.history if fit.keep_history else History())
 
     def _model(self, fit: Fit, network: Network) -> Sequential:
         model = Sequential(network.architecture.layers, seed=fit.template.model.seed, dtype=network.architecture.dtype)

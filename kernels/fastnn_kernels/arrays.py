@@ -12,7 +12,10 @@ from numpy.typing import ArrayLike
 from .cpu import threads
 from .cpu.interpreter import compiled_for
 from .cpu.job import TALLY_STRIDE, Job
+from .cpu.program import packed
 from .cpu.schedule.instructions import NONE, Finish, Instruction, Opcode, Operand, RuleRecord, padded
+from .expressions.activations import BUILT_IN, built_in
+from .expressions.evaluation import Elementwise
 from .formulas import Formula, operand_names, setting_names
 from .formulas.activations import ACTIVATIONS
 from .formulas.losses import ELEMENTWISE_LOSSES
@@ -50,7 +53,7 @@ class _Call:
 
     def run(self, rows: int, op: Instruction, rates: int = 0) -> float:
         """Returns the mean of the rows' losses."""
-        instruction = structure(Instruction, self.dtype)(*op[:-1], op.code.split)
+        instruction = structure(Instruction, self.dtype)(*packed(op, self.dtype))
         tallies = np.zeros((rows if op.code in (Opcode.LOSS, Opcode.CROSS_ENTROPY) else 1, TALLY_STRIDE))
         job = structure(Job, self.dtype)(rows, shard_rows=rows, piece_rows=rows, rates=rates, **_ONE_TICK)
         job.ops, job.tallies, job.optimizer = ctypes.addressof(instruction), address(tallies), RuleRecord()
@@ -78,12 +81,15 @@ def activation(name: str, z: ArrayLike, **settings: float) -> tuple[np.ndarray, 
     """An elementwise activation's value and derivative at each of `z`. "leaky_relu" takes `slope`."""
     call, (z,) = _begin(z=z)
     certain = {key: formula for key, formula in ACTIVATIONS.items() if "noise" not in operand_names(formula)}
-    values = _settings(name, certain, settings)
+    values = _settings(name, certain | dict.fromkeys(BUILT_IN, lambda: None), settings)
     (target, value), (slopes, slope) = call.new(1, z.size), call.new(1, z.size)
     op = Instruction(
         Opcode.ACTIVATE, z.size, source=call.read(z.reshape(1, -1)), target=target, slopes=slopes, settings=values
     )
-    call.run(1, op._replace(formula=list(ACTIVATIONS).index(name)))
+    own: Any = name in BUILT_IN and Elementwise(built_in(name))
+    call.run(
+        1, op._replace(code=Opcode.CALL, function=own) if own else op._replace(formula=list(ACTIVATIONS).index(name))
+    )
     return value.reshape(z.shape), slope.reshape(z.shape)
 
 

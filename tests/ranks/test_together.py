@@ -197,3 +197,25 @@ def test_ranks_cannot_part_in_silence():
         classifier(comm=COMM).fit(X, Y, epochs=1, callbacks=[zero_on_one_rank])
     with pytest.raises(ValueError, match="give it to the search"):
         fastnn.grid_search(lambda seed: classifier(seed=seed, comm=COMM), {"seed": [0]}, X, Y, epochs=1)
+
+
+def test_own_functions_clipping_and_metrics_are_one_process():
+    settings = {"loss": lambda output, y: np.log1p((output - y) ** 2), "dtype": "float64", "batch_size": None}
+    for optimizer in (SGD(0.1, clip_norm=0.05), fastnn.LBFGS()):
+        together, alone = (
+            regressor(Dense(7, lambda z: z * np.cos(z)), Dense(1), optimizer=optimizer, comm=comm, **settings)
+            for comm in (COMM, None)
+        )
+        options = {"epochs": 4, "monitor": "neg_median_absolute_error", "patience": 9}
+        histories = together.fit(*mine(X, Y), **options), alone.fit(X, Y, **options)
+        np.testing.assert_allclose(*(list(history.values()) for history in histories), rtol=1e-9)
+        assert_close(together, alone)
+
+
+def test_ranks_on_one_machine_divide_its_cores(whole_teams, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    data, wide = examples(600, 300, 3, "cross_entropy"), Dense(300, "relu")
+    classifier(wide, comm=COMM, batch_size=300).fit(*mine(*data), epochs=1)
+    fastnn.cross_validate(classifier(wide, batch_size=300), *data, folds=COMM.size, epochs=1, comm=COMM)
+    assert set(whole_teams) == {1}

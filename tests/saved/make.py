@@ -153,6 +153,11 @@ def fixtures():
         yield f"arrow-model.{suffix}", trainer(rows=pa.table(dict(zip(COLUMNS, X.T, strict=True)))).model
     yield "trainer-scalers.joblib", trainers()["scalers"]
     yield "checkpoint-patience.safetensors", in_mid_fit()
+    yield "trainer-residual.safetensors", trainer(fastnn.Residual([fastnn.LayerNorm(), Dense(3, "silu")]), Dense(2))
+    yield "trainer-lbfgs.safetensors", trainer(optimizer=fastnn.LBFGS(3), dtype="float64", epochs=5)
+    for suffix in ("safetensors", "pickle"):
+        own = {"loss": lambda output, y: np.log1p((output - y)[:, ::-1] ** 2), "optimizer": Adam(0.05, clip_norm=0.1)}
+        yield f"trainer-functions.{suffix}", trainer(Dense(4, lambda z: z + np.sin(z) ** 2), Dense(2), **own)
 
     for name, made in estimators().items():
         yield f"estimator-{name}.pickle", made
@@ -165,6 +170,7 @@ def fixtures():
     yield "ensemble-unfitted.pickle", fastnn.Ensemble(template(), members=2)
     yield "ensemble-members.pickle", fastnn.Ensemble(template(), members=2).fit(FRAME, Y, epochs=2)
     yield "ensemble-folds.pickle", fastnn.Ensemble(template(), folds=3).fit(X, Y, epochs=2)
+    yield "ensemble-folds.safetensors", fastnn.Ensemble(template(), folds=3).fit(X, Y, epochs=2)
     yield "ensemble-splitter.pickle", fastnn.Ensemble(template(), folds=KFold(2)).fit(X, Y, epochs=2)
 
     for name in ("sgd", "scalers", "given-scalers", "batch-norm", "narrow", "columns", "dropout"):

@@ -1,12 +1,13 @@
 """Forward, backward and update, on a whole batch at a time. Of a graph it takes only the way forward."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from fastnn_kernels.graph.steps import Objective
+from fastnn_kernels.graph.steps import Objective, Rule, learned
 from fastnn_kernels.graph.tensors import Graph, Parameter, Tensor
 
 from ..._ranks import Ranks
@@ -14,6 +15,7 @@ from .. import protocol
 from ..loop import Loop
 from ..protocol import Dataset, Plan, Report, Scaling, delivered, require_host, shuffle_key
 from . import randomness
+from .expressions import evaluate
 from .functions import LOSSES, Array, descent
 from .operations import Pass, forward
 
@@ -26,6 +28,22 @@ class Backend(protocol.Backend):
 
     def loop(self, ranks: Ranks) -> Loop:
         return Loop(self)
+
+    @np.errstate(all="ignore")
+    def apply(self, gradient: Array, rule: Rule, rates: Array, state: Any) -> None:
+        views = self.architecture.layout.views(gradient)
+        gradients = {parameter: views[parameter.name] for parameter in learned(self.architecture.training)}
+        self.update(gradients, rule, float(rates[0]), state.counters.steps, state)
+
+    def update(self, gradients: dict[Parameter, Array], rule: Rule, rate: float, step: int, state: Any) -> None:
+        arrays, *moments = map(self.architecture.layout.views, (self.parameters, *state.moments))
+        gradients = {parameter: gradient for parameter, gradient in gradients.items() if parameter.rate}
+        norm = sum(float((gradient**2).sum()) for gradient in gradients.values()) ** 0.5
+        for parameter, gradient in gradients.items():
+            clipped = gradient * (rule.clip_norm / norm) if 0 < rule.clip_norm < norm else gradient
+            array, own_rate = arrays[parameter.name], parameter.rate * rate
+            array *= 1 - own_rate * rule.weight_decay * parameter.decays
+            array -= descent(rule, own_rate, step + 1, clipped, [moment[parameter.name] for moment in moments])
 
 
 class Session:
@@ -43,14 +61,10 @@ class Session:
             order = order[
                 randomness.permutation(len(order), shuffle_key(counters)) if plan.shuffle is True else plan.shuffle[0]
             ]
-        moments = [self._architecture.layout.views(moment) for moment in state.moments]
         for batch, rows in enumerate(np.split(order, np.arange(1, plan.batches) * plan.batch_rows)):
             step = counters.steps + batch
             loss, gradients = self.loss_and_gradients(rows, plan.objective, (counters.noise_key, step), plan.rule.ridge)
-            for parameter, gradient in gradients.items():
-                array, rate = self._arrays[parameter.name], parameter.rate * float(plan.rates[batch % len(plan.rates)])
-                array *= 1 - rate * plan.rule.weight_decay * parameter.decays
-                array -= descent(plan.rule, rate, step + 1, gradient, [moment[parameter.name] for moment in moments])
+            self._backend.update(gradients, plan.rule, float(plan.rates[batch % len(plan.rates)]), step, state)
             total += loss * len(rows)
             report((batch + 1) / plan.batches)
         return total / len(order), self._backend.is_finite(state)
@@ -121,7 +135,9 @@ class Session:
     def _loss(self, entries: Array, x: Array, objective: Objective) -> tuple[float, Array]:
         data, rows = self._data, np.maximum(entries, ~entries)
         targets = data.targets[rows, None] == np.arange(x.shape[1]) if data.form.labels else data.targets[rows]
-        losses, slopes = LOSSES[objective.formula](x, self._scaled(targets, data.target_scaling), *objective.settings)
+        formula = objective.formula
+        function = LOSSES[formula] if isinstance(formula, str) else functools.partial(evaluate, formula.expression)
+        losses, slopes = function(x, self._scaled(targets, data.target_scaling), *objective.settings)
         weights = 1 if data.weights is None else (data.weights[rows] * (entries >= 0)).astype(x.dtype)[:, None]
         weights = weights * objective.output_weight / len(rows)
         return objective.reported * float((weights * losses).sum()), (weights * slopes).astype(x.dtype, copy=False)

@@ -11,6 +11,7 @@ from fastnn_kernels.graph import operations as ops
 from fastnn_kernels.graph.tensors import Features, Operation
 
 from . import randomness
+from .expressions import evaluate
 from .functions import ACTIVATIONS, Array
 
 Result = tuple[Any, Callable[[Array], list[tuple[Any, Array]]]]
@@ -44,7 +45,10 @@ def _activate(op: ops.Activate, of: Pass) -> Result:
     x, noise = of.values[op.x], None
     if of.draw and op.formula in ("dropout", "randomized_relu"):
         noise = randomness.noise(*of.draw, op.stream, x.shape).astype(x.dtype)
-    value, slope = ACTIVATIONS[op.formula](x, noise, *op.settings)
+    if isinstance(op.formula, str):
+        value, slope = ACTIVATIONS[op.formula](x, noise, *op.settings)
+    else:
+        value, slope = evaluate(op.formula.expression, x)
     slope = 0 if op.formula == "threshold" and not of.draw else slope
     return value.astype(x.dtype, copy=False), lambda d: [(op.x, (d * slope).astype(x.dtype, copy=False))]
 

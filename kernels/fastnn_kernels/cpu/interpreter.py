@@ -14,6 +14,7 @@ from ..staging import Pointer, Value, kernel
 from .compilation import exported, inner
 from .dots import dots, dots_of_row
 from .elementwise import activate, finish_rows, multiply_add, select
+from .functions import call
 from .job import Chunk, Job, Team
 from .learning import apply_gradient, learn, sum_gradients
 from .losses import cross_entropy, elementwise_loss
@@ -38,7 +39,7 @@ from .tables import gather, scatter
 from .team import barrier, share, turns_taken
 from .tile import Epilogue, multiply_row
 from .tuning import GROUP_COLUMNS
-from .update import StepSizes, penalize, step_sizes
+from .update import StepSizes, clipped, penalize, step_sizes, sum_squares
 
 inner(locate)
 
@@ -104,6 +105,8 @@ def on_my_rows(job: Job, op: Instruction, chunk: Chunk, team: Team) -> None:
         select(op, rows, on.target)
     elif code == Opcode.ACTIVATE:
         activate(job, op, chunk, on.source, on.target, on.slopes)
+    elif code == Opcode.CALL:
+        call(job, op, chunk, team.spare)
     elif code == Opcode.FINISH:
         finish_rows(op, rows, on.source, on.slopes, on.target)
     elif code == Opcode.ADD:
@@ -149,6 +152,9 @@ def on_my_weights(job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, tea
         sum_gradients(job, op, chunk, team, on)
     elif op.code == Opcode.UPDATE:
         apply_gradient(job, op, sizes, team, on)
+    elif op.code == Opcode.SQUARES:
+        first, stop = share(team, op.depth, 1)
+        sum_squares(op, sizes, first, stop, on)
     elif op.code == Opcode.PENALIZE:
         first, stop = share(team, op.depth, 1)
         penalize(job, op, sizes, first, stop, on.weights)
@@ -180,6 +186,8 @@ def run_ops(job: Job, chunk: Chunk, team: Team, position: int, stop: int, turn: 
             on_my_columns(job, op, chunk, team)
         elif op.split == Split.WEIGHTS:
             on_my_weights(job, op, chunk, sizes, team)
+        elif op.code == Opcode.CLIP:
+            sizes = clipped(job, op.columns, operands(job, op, 0, 0, team.spare).source, sizes)
         if waits:
             turn += 1
             if not barrier(job.flags, team.member, team.size, turn):

@@ -15,7 +15,7 @@ from .tables import entry_at, row_at, tally
 LEAST_RUN_ROWS = 4
 
 
-def _weight(job: Job, op: Instruction, position: Any) -> Any:
+def row_weight(job: Job, op: Instruction, position: Any) -> Any:
     weight = Variable(op.output_weight)
     with when(job.row_weights != 0):
         given = Pointer.at(job.row_weights, weight.value.dtype)[row_at(job, position)]
@@ -30,7 +30,7 @@ def elementwise_loss(job: Job, op: Instruction, chunk: Chunk, outputs: Matrix, t
 
     def by_rows(function: Formula) -> None:
         for row in span(chunk.mine):
-            weight = _weight(job, op, chunk.position + row)
+            weight = row_weight(job, op, chunk.position + row)
             total = Variable(outputs.splat(0))
             for column, padded in outputs.masked_vectors(columns):
                 loss, slope = function(outputs.load(row, column), targets.load(row, column))
@@ -47,7 +47,7 @@ def elementwise_loss(job: Job, op: Instruction, chunk: Chunk, outputs: Matrix, t
                 first[lane], second[lane] = outputs.row(top + lane)[0], targets.row(top + lane)[0]
             first[0], second[0] = function(first.load(0, outputs.lanes), second.load(0, outputs.lanes))
             for lane in span(count):
-                weight = _weight(job, op, chunk.position + top + lane)
+                weight = row_weight(job, op, chunk.position + top + lane)
                 deltas.store(top + lane, 0, second[lane] * (weight * per_row))
                 tally(job, chunk.first + top + lane, op.reported * weight * first[lane])
 
@@ -66,7 +66,7 @@ def cross_entropy(job: Job, op: Instruction, chunk: Chunk, logits: Matrix, targe
         for labelled in either(~targets.exists):
             for member in span(group.rows):
                 row, top, log_total = group.first + member, group.tops[member], log_totals[member]
-                weight, inverse = _weight(job, op, chunk.position + row), 1 / group.totals[member]
+                weight, inverse = row_weight(job, op, chunk.position + row), 1 / group.totals[member]
 
                 def score(column: Any, target: Any) -> tuple[Any, Any]:
                     logit, power = (matrix.row(row).load(column, target.lanes) for matrix in (logits, deltas))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,23 +50,24 @@ Scaling = tuple[np.ndarray, np.ndarray]
 
 
 class NumbaValue:
-    def __init__(
-        self, graph: Graph, parameters: np.ndarray, feature_scaling: Scaling | None, target_scaling: Scaling | None
-    ) -> None:
+    """The mean of some networks of one architecture, each given as its parameters and its two scalings."""
+
+    def __init__(self, graph: Graph, members: Sequence[tuple[np.ndarray, Scaling | None, Scaling | None]]) -> None:
         self.inputs, self.outputs = graph.features.width, graph.output.width
         steps = program.for_inference(graph, Form(), graph.output, None, chunk_rows=1)
         scratch_bytes = steps.scratch.size * graph.dtype.itemsize
-        room_bytes = LINE_BYTES + scratch_bytes + 8 * (self.inputs + self.outputs)
+        room_bytes = LINE_BYTES + scratch_bytes + 8 * (self.inputs + 2 * self.outputs)
         buffer_bytes = (room_bytes // LINE_BYTES + 2) * LINE_BYTES if room_bytes > STACK_BYTES else 0
         self._buffers = aligned_zeros(BUFFERS * buffer_bytes, np.uint8)
-        # Scaling by 1 makes the interpreter write float64.
-        target_scaling = target_scaling or (np.zeros(self.outputs), np.ones(self.outputs))
-        job = program.Workspace(steps, parameters).job(1, 1, 1, 1)  # each call brings its own scratch and rows
-        job.features = UserArray.of(np.empty((1, self.inputs)), feature_scaling)
-        job.outputs = UserArray.of(np.empty((1, self.outputs)), target_scaling)
-        self._held = job, steps, parameters, feature_scaling, target_scaling
-        pool = (address(self._buffers), BUFFERS, buffer_bytes)
-        self._table = np.array([ctypes.addressof(job), self.inputs, self.outputs, scratch_bytes, *pool], np.int64)
+        unscaled = (np.zeros(self.outputs), np.ones(self.outputs))  # which makes the interpreter write float64
+        jobs = (type(steps.blank_job) * len(members))()
+        for index, (parameters, features, targets) in enumerate(members):  # each call brings its own scratch and rows
+            jobs[index] = program.Workspace(steps, parameters).job(1, 1, 1, 1)
+            jobs[index].features = UserArray.of(np.empty((1, self.inputs)), features)
+            jobs[index].outputs = UserArray.of(np.empty((1, self.outputs)), targets or unscaled)
+        self._held, pool = (jobs, steps, members, unscaled), (address(self._buffers), BUFFERS, buffer_bytes)
+        words = [ctypes.addressof(jobs), self.inputs, self.outputs, scratch_bytes, *pool, len(members)]
+        self._table = np.array(words, np.int64)
         self.address, self._numba_type_ = address(self._table), _PredictorType(graph.dtype.name, source_digest())
 
     def predict(self, x: np.ndarray, out: np.ndarray) -> None:
@@ -131,7 +133,7 @@ def _constant(context: Any, emit: Any, kind: _PredictorType, predictor: NumbaVal
 
 @intrinsic
 def _words(_: Any, predictor: _PredictorType) -> Any:
-    """Its job's address, its inputs, its outputs, its scratch's bytes, and its buffers' address, count and bytes."""
+    """The jobs' address; inputs; outputs; scratch's bytes; the buffers' address, count and bytes; how many jobs."""
     signature = types.CPointer(types.int64)(predictor)
     return signature, lambda context, emit, _, given: context.make_helper(emit, predictor, given[0]).words
 
@@ -151,9 +153,9 @@ def _on_stack(_: Any, predictor: _PredictorType) -> Any:
 
 
 @kernel()
-def _copy_job(job: Any, template: Value) -> None:
-    size = cgutils.intp_t(job.layout.itemsize)
-    cgutils.raw_memcpy(builder(), job.location.llvm, Pointer.at(template, np.uint8).llvm, size, 1)
+def _copy_job(job: Any, templates: Value, index: Value) -> None:
+    template, size = Pointer.at(templates + index * job.layout.itemsize, np.uint8), cgutils.intp_t(job.layout.itemsize)
+    cgutils.raw_memcpy(builder(), job.location.llvm, template.llvm, size, 1)
 
 
 @kernel(types.int64)
@@ -204,20 +206,29 @@ def _predict_row(self: Any, x: Any, out: Any) -> int:
         while not _claim(words[4] + index % words[5] * words[6]):
             index += 1
         room = words[4] + index % words[5] * words[6] + LINE_BYTES
-    _copy_job(job, words[0])
-    job.tallies, job.scratch = room, room + LINE_BYTES
-    job.features.address = job.scratch + words[3]
-    job.outputs.address = job.features.address + 8 * len(x)
-    features, outputs, outcome = doubles(job.features.address), doubles(job.outputs.address), NOT_FINITE
+    row = room + LINE_BYTES + words[3]
+    features, outputs, totals = doubles(row), doubles(row + 8 * len(x)), doubles(row + 8 * (len(x) + len(out)))
     for column in range(len(x)):
         features[column] = x[column]
-    if bounded(features, len(x), LARGEST):
+    outcome, member = DONE if bounded(features, len(x), LARGEST) else NOT_FINITE, 0
+    while outcome == DONE and member < words[7]:
+        _copy_job(job, words[0], member)
+        job.tallies, job.scratch, job.features.address, job.outputs.address = (
+            room,
+            room + LINE_BYTES,
+            row,
+            row + 8 * len(x),
+        )
         _clear(job.tallies, LINE_BYTES + words[3])
         run_alone(_address_of(job), 0, 1)  # one row packs nothing, so it needs no spare
         outcome = DONE if doubles(job.tallies)[0] == 0 else OVERFLOWED
-    if outcome == DONE:
         for column in range(len(out)):
-            out[column] = outputs[column]
+            totals[column] = outputs[column] + totals[column] if member else outputs[column]
+        member += 1
+    if outcome == DONE:
+        share = 1 / words[7]
+        for column in range(len(out)):
+            out[column] = totals[column] * share
     if words[6]:
         _release(room - LINE_BYTES)
     return outcome

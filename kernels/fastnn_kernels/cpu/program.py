@@ -13,7 +13,7 @@ from ..graph.layout import row_stride
 from ..graph.steps import Objective
 from ..graph.tensors import Graph, Tensor
 from ..memory import address, aligned_zeros, record_dtype, structure
-from . import interpreter, threads
+from . import functions, interpreter, threads
 from .job import FLAG_BYTES, TALLY_STRIDE, Job
 from .pacing import Pacer
 from .schedule import batching, schedules
@@ -38,7 +38,7 @@ class Program:
         self.most_members = max(cut.shards, *(op.depth * op.columns * op.divisible // MEMBER_WEIGHTS for op in ops))
         # The other passes of an epoch run on training's team, whatever their own size.
         needed = _shortened(ops, alone=self.most_members == 1 and order is schedules.training)
-        self._ops = np.array([(*op[:-1], op.code.split) for op in needed if op], record_dtype(Instruction, self.dtype))
+        self._ops = np.array([packed(op, self.dtype) for op in needed if op], record_dtype(Instruction, self.dtype))
         self._bounds = np.cumsum([0, *map(bool, needed)], dtype=np.int64)[bounds]
         self.interpreter = interpreter.compiled_for(self.dtype)
         self.blank_job = structure(Job, self.dtype)(
@@ -58,14 +58,18 @@ class Program:
         self.pacer = Pacer(self.tick_flops)
 
 
+def packed(op: Instruction, dtype: np.dtype) -> Instruction:
+    return op._replace(function=op.function and functions.compiled(op.function, dtype).address, split=op.code.split)
+
+
 def _shortened(ops: list[Instruction], *, alone: bool) -> list[Instruction | None]:
     """None for each instruction that is not needed, since a small step's time goes by their number."""
     needed: list[Instruction | None] = [None if alone and op.code == Opcode.BARRIER else op for op in ops]
     for index, (op, after) in enumerate(pairwise(ops)):
         # A bias lies as one more row of its weights, unless they are transposed.
-        next_row = (op.columns, op.weights.row(op.depth), op.deltas.row(op.depth), op.group.rate)
+        next_row = (op.columns, op.weights.row(op.depth), op.deltas.row(op.depth))
         is_bias = op.code == after.code == Opcode.UPDATE and op.group.decay and not after.group.decay
-        if is_bias and (after.columns, after.weights, after.deltas, after.group.rate) == next_row:
+        if is_bias and (after.columns, after.weights, after.deltas) == next_row:
             needed[index : index + 2] = op._replace(bias=after.weights), None
     return needed
 
@@ -74,6 +78,11 @@ def _shortened(ops: list[Instruction], *, alone: bool) -> list[Instruction | Non
 def for_training(forward: Graph, form: Form, objective: Objective, batch_rows: int, exchanged: bool = False) -> Program:
     cut = (batching.for_exchange if exchanged else batching.for_training)(forward, form, batch_rows)
     return Program(steps.training_step(forward, objective, form.labels), cut, form, schedules.training)
+
+
+@functools.lru_cache(KEPT_PROGRAMS)
+def for_application(forward: Graph, clips: bool) -> Program:
+    return Program(steps.application(forward), Batching(1, 1, 1), Form(clips=clips), schedules.training)
 
 
 @functools.lru_cache(KEPT_PROGRAMS)

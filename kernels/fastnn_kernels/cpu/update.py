@@ -8,7 +8,7 @@ from numba import types
 from ..formulas import configured, updates
 from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, span, when
 from .job import Chunk, Job
-from .matrix import Matrix
+from .matrix import Matrix, Operands
 from .schedule.instructions import Instruction
 from .tables import tally
 
@@ -28,6 +28,7 @@ class StepSizes(NamedTuple):
     decay: Any
     ridge: Any
     batch_rows: Any
+    clip: Any  # multiplies the gradient
 
 
 @kernel(lambda job, chunk, like: types.NamedUniTuple(like.dtype, len(StepSizes._fields), StepSizes))
@@ -39,9 +40,30 @@ def step_sizes(job: Job, chunk: Chunk, like: Pointer) -> StepSizes:
         rate.value = rates[(chunk.step - job.first_step) * job.rate_step].astype(like.dtype)
         with when(np.maximum(*optimizer.log_betas) > -np.inf):
             debiasing.value = updates.debiasing((chunk.step + 1).astype(like.dtype), *optimizer.log_betas)
-    return StepSizes(
-        rate.value * debiasing.value, rate.value * optimizer.weight_decay, optimizer.ridge / batch_rows, batch_rows
-    )
+    decay, ridge = rate.value * optimizer.weight_decay, optimizer.ridge / batch_rows
+    return StepSizes(rate.value * debiasing.value, decay, ridge, batch_rows, constant(1, like.dtype))
+
+
+@kernel(lambda job, count, squares, sizes: sizes)
+def clipped(job: Job, count: Value, squares: Matrix, sizes: StepSizes) -> StepSizes:
+    total = Variable(squares.splat(0))
+    for column in squares.vectors(count):
+        total.value += squares.load(0, column)
+    return sizes._replace(clip=np.minimum(job.optimizer.clip_norm / np.sqrt(total.value.reduce()), 1))
+
+
+@kernel(shared=True)
+def sum_squares(op: Instruction, sizes: StepSizes, first: Value, stop: Value, on: Operands) -> None:
+    """Of each row's gradient, with its penalties' slope."""
+    l1, l2 = op.group.l1, op.group.l2 + op.group.decay * sizes.ridge
+    for row in span(stop, start=first):
+        total = Variable(on.weights.splat(0))
+        for column in on.weights.vectors(op.columns):
+            slope = Variable(updates.penalty(on.weights.load(row, column), l1, l2)[1])
+            for shard in span(op.shards):
+                slope.value += on.deltas.load(row, shard * op.shard_stride + column)
+            total.value += slope.value * slope.value
+        on.target.store(row, 0, total.value.reduce())
 
 
 @kernel(shared=True)
@@ -85,7 +107,7 @@ def update(
                             slope.value += pull
                             weight -= decay * weight
                         change, *new = rule(
-                            rate, slope.value, *(moment.load(column, weights.lanes) for moment in moments)
+                            rate, slope.value * sizes.clip, *(moment.load(column, weights.lanes) for moment in moments)
                         )
                         weights.store(row, column, weight + change)
                         for moment, value in zip(moments, new, strict=True):

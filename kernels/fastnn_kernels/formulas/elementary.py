@@ -1,7 +1,10 @@
-"""exp, log, tanh and the normal distribution, without branches or tables, so that they vectorise.
+"""exp, log, tanh, sin, cos and the normal distribution, without branches or tables, so that they vectorise.
 
 Over the whole range of float32 and float64, the error of exp, expm1, log, log1p and tanh is at
 most 4 ulp. NaN and the infinities give what NumPy gives. Subnormal numbers count as zero.
+
+The absolute error of sin and cos is at most 2 ulp of 1 up to |x| = 10⁴ in float32 and 10⁷ in float64.
+Beyond, it is at most 2 ulp of x, and they stay within [−1, 1].
 """
 
 import math
@@ -22,6 +25,8 @@ class Precision(NamedTuple):
     exponent_bias: int
     exp_terms: int
     log_terms: int
+    sine_terms: int
+    pi: Sequence[float]  # in parts that are so short that their products with a count of turns are exact
     # Φ(−z)·exp(z²/2)/t as a polynomial in 2t − 1, where t = 1/(1 + z/4): a Chebyshev fit over
     # the z for which Φ(−z) does not underflow.
     normal_tail: Sequence[float]
@@ -29,12 +34,16 @@ class Precision(NamedTuple):
 
 # fmt: off
 PRECISIONS = {
-    np.dtype(np.float32): Precision(np.int32, 23, 127, 7, 4, (
+    np.dtype(np.float32): Precision(np.int32, 23, 127, 7, 4, 6, (
+        3.140625, 0.0009679794311523438, -3.258413591052874e-07,
+    ), (
         0.18882128464904824, 0.15197414853627045, 0.09678417076760136, 0.046630826689441955,
         0.015101546378572948, 0.0018813506045521362, -0.0008802432059965935, -0.0003917204219452262,
         4.724912985506599e-05, 3.1389596400564026e-05,
     )),
-    np.dtype(np.float64): Precision(np.int64, 52, 1023, 13, 10, (
+    np.dtype(np.float64): Precision(np.int64, 52, 1023, 13, 10, 10, (
+        3.141592651605606, 1.9841871617964912e-09, -2.435410355594793e-18,
+    ), (
         0.18882128260393788, 0.15197416049297274, 0.09678435018555112, 0.0466304644899434,
         0.01509914372284383, 0.0018850472407764675, -0.0008699230936025637, -0.0004077046013979807,
         3.3336090869307535e-05, 5.777363087424801e-05, -4.771044063780186e-07, -8.785682185583872e-06,
@@ -98,7 +107,7 @@ def exp_of_negative(x: Real) -> Real:
 
 
 def expm1(x: Real) -> Real:
-    """exp(x) − 1 for x ≤ 0, accurate near zero."""
+    """exp(x) − 1 for x ≤ 40, accurate near zero."""
     exponent, fraction = _reduce(np.where(x < -50, -50, x))
     power = _power_of_two(exponent, x.dtype)
     return fraction * power + (power - 1)
@@ -119,7 +128,7 @@ def log(x: Real) -> Real:
 
 
 def log1p(x: Real) -> Real:
-    """log(1 + x) for 0 ≤ x ≤ 1, accurate near zero."""
+    """log(1 + x) for finite x > −1, accurate near zero."""
     rounded = x + 1
     return log(rounded) + (x - (rounded - 1)) / rounded
 
@@ -127,6 +136,28 @@ def log1p(x: Real) -> Real:
 def tanh(x: Real) -> Real:
     less_one = expm1(-2 * np.abs(x))
     return np.copysign(less_one / (less_one + 2), x)
+
+
+def _sine(x: Real, phase: float) -> Real:
+    """sin(x + phase·π), from x = (n − phase)·π + rest."""
+    precision = PRECISIONS[x.dtype]
+    rounder = x.dtype.type(1.5 * 2.0**precision.mantissa_bits)
+    shifted = (x * (1 / math.pi) + phase if phase else x * (1 / math.pi)) + rounder
+    turns, rest = shifted - rounder - phase, x
+    for part in precision.pi:
+        rest = rest - turns * part
+    rest = clamp(rest, -1.6, 1.6)  # which only a huge x outruns
+    taylor = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, precision.sine_terms + 1)]
+    value = clamp(rest * (rest * rest) * polynomial(rest * rest, taylor) + rest, -1, 1)
+    return np.where(shifted.view(precision.integer) & 1 == 0, value, -value)
+
+
+def sin(x: Real) -> Real:
+    return _sine(x, 0)
+
+
+def cos(x: Real) -> Real:
+    return _sine(x, 0.5)
 
 
 def normal_distribution(z: Real) -> tuple[Real, Real]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..formulas import configured
+from ..expressions.evaluation import Elementwise
+from ..formulas import Formula, configured
 from ..formulas.activations import ACTIVATIONS
 from .tensors import Gradients, Graph, Mode, Operation, Parameter, Tensor
 
@@ -57,12 +58,17 @@ class ColumnSums(Operation):
 
 @dataclass(frozen=True)
 class Activate(Operation):
-    """A formula of `formulas.activations`, on each element."""
+    """A formula of `formulas.activations`, or a user's own, on each element."""
 
     x: Tensor
-    formula: str
+    formula: str | Elementwise
     settings: tuple[float, ...] = ()
     stream: int = 0  # keeps its noise apart from other layers'
+
+    @property
+    def function(self) -> Formula:
+        """Without its settings."""
+        return ACTIVATIONS[self.formula] if isinstance(self.formula, str) else self.formula
 
     def gradient(self, graph: Graph, y: Tensor, dy: Tensor) -> Gradients:
         if self.formula != "threshold" or graph.mode == Mode.TRAINING:  # only training passes a slope through it
@@ -70,7 +76,7 @@ class Activate(Operation):
 
     def reach(self, graph: Graph) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return configured(ACTIVATIONS[self.formula], self.settings)(graph.operations[self.x].reach(graph))[0]
+            return configured(self.function, self.settings)(graph.operations[self.x].reach(graph))[0]
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,22 @@
 """What is done with a network: each is its forward graph with more operations, and less what nothing needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from ..expressions.evaluation import RowLoss
 from .operations import Add
 from .tensors import Graph, Operation, Parameter, Source, Tensor
 
 
 class Objective(NamedTuple):
-    formula: str  # in formulas.losses
+    formula: str | RowLoss  # in formulas.losses, or a user's own
     settings: tuple[float, ...] = ()
     from_logits: bool = False  # the formula includes the network's last activation
     output_weight: float = 1.0  # 1 to sum a row's outputs, 1/outputs to average them
     reported: float = 1.0  # multiplies the loss that is reported, and not its gradient
+
+    def target_width(self, outputs: int) -> int:
+        return outputs if isinstance(self.formula, str) else self.formula.targets
 
 
 class Rule(NamedTuple):
@@ -21,6 +25,7 @@ class Rule(NamedTuple):
     betas: tuple[float, float] = (0.0, 0.0)  # of moments that need debiasing
     weight_decay: float = 0.0
     ridge: float = 0.0  # adds ridge / (the batch's rows) to the l2 of every parameter that decays
+    clip_norm: float = 0.0  # to which the whole gradient is scaled down; 0 for no limit
 
 
 class Targets(Source):
@@ -62,6 +67,15 @@ class Update(Operation):
 
 
 @dataclass(frozen=True)
+class Given(Operation):
+    """A parameter's gradient, from the caller."""
+
+    parameter: Parameter
+
+    width = 0
+
+
+@dataclass(frozen=True)
 class Output(Operation):
     """Hands x to the caller."""
 
@@ -75,8 +89,25 @@ def training_step(forward: Graph, objective: Objective, labels: bool) -> Graph:
     scored, delta = _loss(step, objective, labels)
     gradients = _backward(step, scored, delta)
     for parameter in forward.parameters:
-        if parameter in gradients and (parameter.rate or parameter.l1 or parameter.l2):
+        if parameter in gradients and parameter.rate:
             step.add(Update(parameter, gradients[parameter]))
+        elif parameter.l1 or parameter.l2:
+            step.add(Penalize(parameter))
+    return step.pruned()
+
+
+def learned(forward: Graph) -> list[Parameter]:
+    step = forward.copy()
+    gradients = _backward(step, forward.output, step.add(OneHot(forward.output.width)))
+    return [parameter for parameter in forward.parameters if parameter in gradients and parameter.rate]
+
+
+def application(forward: Graph) -> Graph:
+    """Updates by a gradient that the caller gives, and which has any penalties in it already."""
+    step = forward.copy()
+    step.operations = {}
+    for parameter in learned(forward):
+        step.add(Update(replace(parameter, l1=0, l2=0), step.add(Given(parameter))))
     return step.pruned()
 
 
@@ -113,7 +144,9 @@ def derivatives(forward: Graph) -> Graph | None:
 def _loss(step: Graph, objective: Objective, labels: bool) -> tuple[Tensor, Tensor]:
     """The tensor that is scored, and the loss's gradient by it."""
     scored = step.logits if objective.from_logits else step.output
-    return scored, step.add(Loss(scored, None if labels else step.add(Targets(scored.width)), objective))
+    return scored, step.add(
+        Loss(scored, None if labels else step.add(Targets(objective.target_width(scored.width))), objective)
+    )
 
 
 def _backward(step: Graph, last: Tensor, delta: Tensor) -> dict[Tensor | Parameter, Tensor]:

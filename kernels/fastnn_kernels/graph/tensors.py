@@ -23,7 +23,7 @@ class Tensor:
 class Parameter:
     name: str
     shape: tuple[int, ...]  # (inputs, units) or (units,)
-    rate: float = 1.0  # multiplies the learning rate
+    rate: float = 1.0  # multiplies the learning rate; 0 if it is frozen
     decays: bool = False  # whether weight decay and the penalties apply to it
     l1: float = 0.0
     l2: float = 0.0
@@ -54,7 +54,7 @@ class Operation:
 
     def reach(self, graph: "Graph") -> np.ndarray:
         """Values that the result can take, among them its least and its greatest."""
-        return np.concatenate([[-1e300, 1e300], np.linspace(-8, 8, 1601)])
+        return np.concatenate([[-1e300, 1e300], np.sinh(np.linspace(-12, 12, 4801))])
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Form(NamedTuple):
     labels: bool = False  # targets are class numbers
     sparse: bool = False  # features are sparse rows
     bfloat16: bool = False  # large layers round the factors of their products, in training
+    clips: bool = False  # the update needs the norm of the whole gradient
 
 
 class Batching(NamedTuple):
@@ -62,7 +63,7 @@ def for_training(graph: Graph, form: Form, batch_rows: int) -> Batching:
     gradients, signals = shards * sum(map(math.prod, matrices)), chunk_rows * sum(map(sum, matrices))
     too_few = shards == 1 or (shards < MAX_SHARDS and gradients * chunk_rows > MAX_SHARD_WORK * shards**2)
     if form.sparse or form.bfloat16 or too_few or gradients > signals:
-        return _in_pairs(chunks, chunk_rows)._replace(gradients=int(chunks > 1))
+        return _in_pairs(chunks, chunk_rows)._replace(gradients=int(chunks > 1 or form.clips))
 
     chunks = -(-batch_rows // min(fitting_rows, shards * MAX_SHARD_ROWS))
     cut = Batching(chunks, shards, -(-batch_rows // (chunks * shards)), gradients=shards)

@@ -46,6 +46,7 @@ class Opcode(IntEnum):
     NORMALIZE_BACKWARD = Split.ROWS  # target = deltas taken back through it
     LOSS = Split.ROWS  # deltas = the slope of formula(source, target)
     CROSS_ENTROPY = Split.ROWS  # against labels, or the probabilities in target if there is one
+    CALL = Split.ROWS  # ACTIVATE or LOSS, by a user's `function` that is compiled on its own
     MOMENTS = Split.COLUMNS  # the mean and variance in statistics take in source
     NORM_GRADIENT = Split.COLUMNS  # the gain's and shift's gradients in statistics take in deltas
     TRACK = Split.COLUMNS  # the running mean, variance and mass in weights take in the batch's statistics
@@ -56,6 +57,8 @@ class Opcode(IntEnum):
     LEARN = Split.WEIGHTS  # update weights by source.T @ deltas, which never leaves the cache
     UPDATE = Split.WEIGHTS  # update weights by deltas, summed over shards; or by source.T @ deltas of one row
     PENALIZE = Split.WEIGHTS  # tally the penalty of weights
+    SQUARES = Split.WEIGHTS  # target, a number for each row of weights = the sum of squares of what UPDATE would apply
+    CLIP = Split.NOTHING  # the updates after it are scaled down by the norm whose squares are in source
     BARRIER = Split.NOTHING
 
 
@@ -138,6 +141,7 @@ class Instruction(NamedTuple):
     output_weight: float = 1.0
     reported: float = 1.0  # the loss's weight in the tallies: 0 if a later sweep computes it again
     group: ParameterGroup = ParameterGroup()
+    function: int = 0  # an expression, until the program is packed, and then its code's address
     split: int = 0  # the code's, where compiled code can read it
 
 
@@ -148,6 +152,7 @@ class RuleRecord(NamedTuple):
     log_betas: tuple[float, float] = (-math.inf, -math.inf)
     weight_decay: float = 0.0
     ridge: float = 0.0
+    clip_norm: float = 0.0
 
 
 def rule_record(rule: Rule, to_first_moment: int, size: int) -> RuleRecord:
@@ -155,9 +160,8 @@ def rule_record(rule: Rule, to_first_moment: int, size: int) -> RuleRecord:
     first, second = (to_first_moment + index * size if index < count else 0 for index in range(2))
     log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in rule.betas)
     code = list(RULES).index(rule.formula)
-    return RuleRecord(
-        code, (first, second), padded(rule.settings, 3), (log_beta1, log_beta2), rule.weight_decay, rule.ridge
-    )
+    strengths = rule.weight_decay, rule.ridge, rule.clip_norm
+    return RuleRecord(code, (first, second), padded(rule.settings, 3), (log_beta1, log_beta2), *strengths)
 
 
 def padded(settings: tuple[float, ...], length: int = 2) -> Any:

@@ -24,6 +24,7 @@ class Scratch:
         self.stride = stride  # of a row of so many columns
         self.one = stride(1)  # where whoever runs the program puts 1.0
         self.size = 2 * self.one
+        self.given = 0  # where the caller puts a gradient, if the program takes one
 
     def take(self, size: int) -> int:
         self.size += size
@@ -148,7 +149,9 @@ def _column_sums(operation: ops.ColumnSums, y: Tensor, into: Lowering) -> None:
 
 @_lower.register
 def _activate(operation: ops.Activate, y: Tensor, into: Lowering) -> None:
-    if not (operation.formula == "relu" and into.fuse(y, operation.x, finish=Finish.RECTIFY)):
+    if not isinstance(operation.formula, str):
+        into.emit(Opcode.CALL, y, operation.x, True, function=operation.formula)
+    elif not (operation.formula == "relu" and into.fuse(y, operation.x, finish=Finish.RECTIFY)):
         formula, settings = list(ACTIVATIONS).index(operation.formula), padded(operation.settings)
         into.emit(Opcode.ACTIVATE, y, operation.x, True, formula=formula, settings=settings, stream=operation.stream)
 
@@ -248,8 +251,17 @@ def _loss(operation: steps.Loss, y: Tensor, into: Lowering) -> None:
     name, settings, _, output_weight, reported = operation.objective
     into.emit(Opcode.CROSS_ENTROPY, y, operation.x, output_weight=output_weight, reported=reported)
     into.amend(y, deltas=into.buffers[y], target=into.buffers[operation.targets])
-    if name in ELEMENTWISE_LOSSES:
+    if not isinstance(name, str):
+        into.amend(y, code=Opcode.CALL, function=name)
+    elif name in ELEMENTWISE_LOSSES:
         into.amend(y, code=Opcode.LOSS, formula=list(ELEMENTWISE_LOSSES).index(name), settings=padded(settings))
+
+
+@_lower.register
+def _given(operation: steps.Given, y: Tensor, into: Lowering) -> None:
+    into.scratch.given = into.scratch.given or into.scratch.take(into.graph.layout.size)
+    place = into.place(operation.parameter)
+    into.buffers[y] = place._replace(start=into.scratch.given + place.start)
 
 
 @_lower.register

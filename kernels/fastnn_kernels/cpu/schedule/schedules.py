@@ -48,6 +48,7 @@ def training(graph: Graph, scratch: Scratch, batching: Batching, form: Form) -> 
         else:
             learning.append(_from_one_row(op) if batching.chunk_rows == 1 else op)
     summing, closing = ([op for op in learning if (op.code == Opcode.GRADIENT) == sums] for sums in (True, False))
+    closing = _clipped(closing, scratch) if form.clips else closing
 
     rounding: list[Instruction] = []
     if form.bfloat16:
@@ -73,7 +74,7 @@ def _assembled(
     ops, tallies = [op for sweep in sweeps for op in sweep], batching.chunk_rows
     for op in closing:
         ops.append(op._replace(group=op.group._replace(tally=tallies)))
-        tallies += op.depth if op.group.decay else 0
+        tallies += op.depth if op.group.decay and op.code != Opcode.SQUARES else 0
     return Schedule(ops, [0, *accumulate(map(len, sweeps))], tallies, sums)
 
 
@@ -103,6 +104,18 @@ def _for_each_output(passes: list[Instruction]) -> list[Instruction]:
     for column in range(select.columns):
         passes += [select._replace(position=column), *backward, scatter._replace(position=column * scatter.columns)]
     return passes
+
+
+def _clipped(closing: list[Instruction], scratch: Scratch) -> list[Instruction]:
+    """Each row's squares have a place of their own, so the norm does not depend on the team."""
+    updates = [op for op in closing if op.code == Opcode.UPDATE]
+    *firsts, rows = accumulate((op.depth for op in updates), initial=0)
+    sums = scratch.matrix(1, rows)
+    squares = [
+        op._replace(code=Opcode.SQUARES, target=Operand(sums.start + first, 1))
+        for op, first in zip(updates, firsts, strict=True)
+    ]
+    return [*squares, BARRIER, Instruction(Opcode.CLIP, rows, source=sums), *closing]
 
 
 def _is_large(op: Instruction) -> bool:
