@@ -10,13 +10,12 @@ test: lint
 	$(BIN)/pytest -n 2 -p no:benchmark
 	$(MAKE) test-cuda
 
-# Needs no GPU: the kernels are simulated, and compiled without being run.
+# Needs no GPU: the kernels run in their twin on the CPU, and are compiled for GPUs without being run.
 test-cuda: .venv/.dev
 ifeq ($(shell uname -s),Linux)
-	NUMBA_ENABLE_CUDASIM=1 $(BIN)/pytest -n 2 -p no:benchmark --cuda tests/test_conformance.py tests/gpu/test_backend.py
-	$(BIN)/pytest -n 2 -p no:benchmark tests/gpu/test_compiled.py tests/gpu/test_guards.py
+	FASTNN_CUDA_TWIN=1 $(BIN)/pytest -n 2 -p no:benchmark --dist worksteal --cuda tests/test_conformance.py tests/gpu
 else
-	@echo "Leaving out the CUDA checks: the dev extra installs numba-cuda only on Linux."
+	@echo "Leaving out the CUDA checks: the dev extra installs CUDA's compiler only on Linux."
 endif
 
 # For a machine with a GPU and perhaps no network, so it uses $(PYTHON) as it is.

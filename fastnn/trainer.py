@@ -334,7 +334,7 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
         "batch_size": optional_count("batch_size", given["batch_size"]),
         "shuffle": choice("shuffle", shuffle, ["blocks"]) if isinstance(shuffle, str) else flag("shuffle", shuffle),
         "average_every": optional_count("average_every", given["average_every"]),
-        "precision": None if precision is None else choice("precision", precision, ["bfloat16"]),
+        "precision": None if precision is None else choice("precision", precision, ["bfloat16", "tf32"]),
     }
 
 

@@ -17,7 +17,7 @@ from fastnn.activations import NAMES
 from fastnn.losses import NAMED
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 
-SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+TWIN = os.environ.get("FASTNN_CUDA_TWIN") == "1"
 needs_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="needs AVX-512 BF16")
 ACTIVATIONS = [*NAMES, fastnn.LeakyReLU(0.3), fastnn.LeakyReLU(-0.5), fastnn.RandomizedReLU(0.1, 0.4)]
 LOSSES = [*NAMED, fastnn.Quantile(0.8)]

@@ -3,17 +3,19 @@ import os
 import hypothesis
 import pytest
 
-import simulation
-
-SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
-CUDA_MODES = ["block", "block-off-chip", "phases", "cublas"]
+# Each sends a network of any size down one of the methods. The sizes of blocks stay as they are shipped.
+CUDA_METHODS = {
+    "block": {"lone_work": 1 << 60, "search_work": 1 << 60, "fit_size": 1000},
+    "stages": {"lone_work": 0, "search_work": 0},
+    "cublas": {"lone_work": 0, "search_work": 0, "wide_weights": 1},
+}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cuda", action="store_true", help="test device='cuda', on a GPU or with NUMBA_ENABLE_CUDASIM=1")
+    parser.addoption("--cuda", action="store_true", help="test device='cuda', on a GPU or with FASTNN_CUDA_TWIN=1")
     parser.addoption(
         "--avx512-shapes",
         action="store_true",
@@ -23,37 +25,19 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if metafunc.config.getoption("--cuda") and metafunc.module.__name__ == "test_conformance":
-        metafunc.fixturenames.append("cuda_mode")
-    if "cuda_mode" in metafunc.fixturenames:
-        metafunc.parametrize("cuda_mode", CUDA_MODES, indirect=True)
+        metafunc.fixturenames.append("cuda_method")
+    if "cuda_method" in metafunc.fixturenames:
+        metafunc.parametrize("cuda_method", CUDA_METHODS, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--cuda"):
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
-    elif SIMULATED:
-        items[:] = list(_one_variant_of_each(items))
-
-
-def _one_variant_of_each(items):
-    """The simulator is slow, so each conformance case gets one dtype and one mode, in rotation."""
-    variants = {}
-    for item in items:
-        parameters = getattr(item, "callspec", None) and item.callspec.params
-        if item.module.__name__ != "test_conformance":
-            yield item
-        else:
-            case = {name: value for name, value in parameters.items() if name not in ("dtype", "cuda_mode")}
-            variants.setdefault((item.originalname, repr(case)), []).append(item)
-    for turn, alike in enumerate(variants.values()):
-        yield alike[(turn + turn // len(alike)) % len(alike)]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: runs only with --cuda")
     os.environ["FASTNN_TESTED_DEVICE"] = "cuda" if config.getoption("--cuda") else "cpu"
-    if config.getoption("--cuda") and SIMULATED:
-        simulation.install()
     if config.getoption("--avx512-shapes"):
         from numba.core.codegen import JITCPUCodegen
 
@@ -86,17 +70,14 @@ def whole_teams(monkeypatch):
 
 
 @pytest.fixture
-def cuda_mode(request, monkeypatch):
-    """Sends small networks down each of the paths that size would otherwise choose."""
+def tune(monkeypatch):
+    """Changes CUDA's tuning for the networks that are built after it."""
     from fastnn._backends.cuda import engine
-    from fastnn_kernels.cuda import program, running, runtime, state
 
-    mode = request.param
-    monkeypatch.setattr(engine, "LONE_BLOCK_WORK", 1 << 40 if "block" in mode else 0)
-    if mode == "block-off-chip":
-        monkeypatch.setattr(running, "limits", lambda: runtime.limits()._replace(shared_bytes=0))
-    if mode == "cublas":
-        monkeypatch.setattr(state, "WIDE_WEIGHTS", 20)
-    program.program_for.cache_clear()
-    yield mode
-    program.program_for.cache_clear()
+    return lambda **changes: monkeypatch.setattr(engine, "TUNING", engine.TUNING._replace(**changes))
+
+
+@pytest.fixture
+def cuda_method(request, tune):
+    tune(**CUDA_METHODS[request.param])
+    return request.param

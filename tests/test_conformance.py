@@ -1,6 +1,7 @@
 """Every component follows the reference for ten steps, on shapes that fill no vector or tile."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import fastnn
-from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, SIMULATED, examples, last_layer
+from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, TWIN, examples, last_layer
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
 from fastnn.model import built
 from fastnn_kernels.cpu import program
@@ -17,26 +18,31 @@ from fastnn_kernels.cpu.schedule import batching
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 DEVICE = os.environ.get("FASTNN_TESTED_DEVICE", "cpu")  # conftest.py sets it
-SIMULATED_WORK = 120_000
 GENTLE = SGD(0.02, momentum=0.5)
 
 
 def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GENTLE, epochs=2, **fit):
-    if SIMULATED and len(X) * built(fastnn.Sequential(layers), X.shape[1]).parameters.size > SIMULATED_WORK:
-        pytest.skip("too large for the simulator")
-    if DEVICE == "cuda" and any(isinstance(layer, fastnn.Residual | fastnn.LayerNorm) for layer in layers):
-        pytest.skip("refused on CUDA")
-    results = []
-    for device in (DEVICE, "numpy"):
+    def results(device):
         model = fastnn.Sequential(layers, seed=1, dtype=dtype)
         trainer = fastnn.Trainer(model, loss, optimizer, batch_size=batch_size, device=device)
         history = trainer.fit(X, y, epochs=epochs, **fit)
-        results.append([*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"]])
-        results[-1] += [
-            model.predict(X, layer=layer, device=device) for layer in range(len(layers))[-1 if SIMULATED else 0 :]
-        ]
-    for ours, reference in zip(*results, strict=True):
+        taps = range(len(layers))[-1 if TWIN else 0 :]  # each is a kernel to compile; gpu/test_backend.py has the rest
+        predictions = [model.predict(X, layer=layer, device=device) for layer in taps]
+        return [*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"], *predictions]
+
+    for ours, reference in zip(in_both_orders(results) if TWIN else results(DEVICE), results("numpy"), strict=True):
         np.testing.assert_allclose(ours, reference, rtol=0, atol=TOLERANCES[dtype] * max(1, np.abs(reference).max()))
+
+
+def in_both_orders(results):
+    """Of the twin's threads and blocks. Only a race can make them differ."""
+    from fastnn_kernels.cuda.twin import Twin
+
+    forwards = results(DEVICE)
+    with mock.patch.object(Twin, "backwards", True):
+        for first, second in zip(forwards, results(DEVICE), strict=True):
+            np.testing.assert_array_equal(first, second, "a race")
+    return forwards
 
 
 def five_batches(batch_size, inputs, outputs, loss="mse"):
@@ -119,8 +125,9 @@ def test_a_layer_of_several_units_stored_by_unit(batch_size):
 def test_a_batch_of_many_small_chunks(body, monkeypatch):
     monkeypatch.setattr(batching, "MAX_CHUNK_ROWS", 7)
     monkeypatch.setattr(program, "for_training", program.for_training.__wrapped__)
-    for limit in ("BLOCK_CHUNK_ROWS", "PHASE_CHUNK_ROWS") * (DEVICE == "cuda"):
-        monkeypatch.setattr(f"fastnn_kernels.cuda.program.{limit}", 7)
+    if DEVICE == "cuda":
+        monkeypatch.setattr("fastnn_kernels.cuda.methods.MOST_WHOLE_ROWS", 7)
+        monkeypatch.setattr("fastnn_kernels.cuda.methods.FIT_ROWS", 7)
     assert_follows_reference([*BODIES[body], Dense(2)], "mse", *examples(65, 6, 2), "float64", 32)
 
 
@@ -139,7 +146,6 @@ hidden_layers = st.one_of(
 )
 
 
-@pytest.mark.skipif(SIMULATED, reason="too large for the simulator")
 @settings(suppress_health_check=list(HealthCheck))
 @given(
     st.lists(hidden_layers, max_size=4),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 
 from .._arguments import choice
 from .protocol import Backend
@@ -10,7 +11,10 @@ _MODULES = {"cpu": "cpu", "cuda": "cuda", "numpy": "reference"}
 
 
 def backend_class(device: str) -> type[Backend]:
-    return _imported(_MODULES[choice("device", device, _MODULES)])
+    is_numbered = isinstance(device, str) and re.fullmatch("cuda:[0-9]+", device)
+    backend = _imported(_MODULES["cuda" if is_numbered else choice("device", device, _MODULES)])
+    backend.check_device(device)
+    return backend
 
 
 @functools.cache

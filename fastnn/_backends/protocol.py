@@ -147,6 +147,10 @@ class Backend:
         self.architecture, self.parameters = architecture, parameters
 
     @staticmethod
+    def check_device(device: str) -> None:
+        """Raises an error that says what to do, if this machine cannot use it."""
+
+    @staticmethod
     def check_precision(precision: str) -> None:
         raise ValueError(f"precision={precision!r} needs a float32 model, on a device that has that precision")
 
@@ -163,6 +167,10 @@ class Backend:
 
     def stepper(self, *arguments: Any) -> Any:
         """Likewise for an update."""
+
+    def predict_on_device(self, data: Dataset, output: Tensor) -> tuple[Any, bool]:
+        """The outputs of `Session.infer` as an array with `__cuda_array_interface__`, and whether one is NaN."""
+        raise ValueError('keep_on_device=True needs device="cuda"')
 
     def current(self) -> np.ndarray:
         """The parameters as they are now, to be read and not kept."""

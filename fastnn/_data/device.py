@@ -10,13 +10,9 @@ def is_on_device(values: Any) -> bool:
 
 
 def to_host(values: Any) -> np.ndarray:
-    return np.asarray(
-        values.cpu()
-        if hasattr(values, "cpu")
-        else values.copy_to_host()
-        if hasattr(values, "copy_to_host")
-        else values.get()
-    )
+    """By PyTorch's method, Numba's or CuPy's. JAX has none, and converts by itself."""
+    copy = next((getattr(values, name) for name in ("cpu", "copy_to_host", "get") if hasattr(values, name)), None)
+    return np.asarray(copy() if copy else values)
 
 
 class DeviceFeatures:

@@ -1,18 +1,28 @@
-"""The CUDA backend's own behaviour. Run with --cuda, on a GPU or in the simulator."""
+"""The CUDA backend's own behaviour. Run with --cuda, on a GPU or with FASTNN_CUDA_TWIN=1."""
 
-import _thread
 import copy
+import dataclasses
+import itertools
 import pickle
-import threading
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.datasets import load_digits
 
 import fastnn
-from cases import assert_same_weights, classifier, examples, python, regressor
+from cases import BODIES, TWIN, assert_same_weights, classifier, examples, interrupted, python, regressor
 from fastnn import SGD, Adam, BatchNorm, Dense, DivergenceError, Dropout, Standardize, TargetScale
+from fastnn._backends.protocol import Dataset
+from fastnn.model import built
+from fastnn_kernels.cuda import methods, traversal
+from fastnn_kernels.cuda.device import Buffer
+from fastnn_kernels.cuda.devices import device_at, require_devices
+from fastnn_kernels.cuda.kernels import fit_kernel
+from fastnn_kernels.cuda.tables import DeviceTable
+from fastnn_kernels.graph.steps import Rule
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
 X, y = examples(14, 3, 3, "cross_entropy")
@@ -28,15 +38,141 @@ def assert_close_weights(first, second):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)
 
 
+on_hardware = pytest.mark.skipif(TWIN, reason="needs a GPU")
+
+
 @pytest.fixture
-def on_hardware():
-    from fastnn_kernels.cuda.primitives import SIMULATED
+def calls(monkeypatch):
+    """`calls(name)` lists, from now on, the arguments of each call of that method of the device."""
 
-    if SIMULATED:
-        pytest.skip("needs a GPU")
+    def watch(name):
+        made, method = [], getattr(device_at(0), name)
+        monkeypatch.setattr(device_at(0), name, lambda *arguments: made.append(arguments) or method(*arguments))
+        return made
+
+    return watch
 
 
-@pytest.mark.usefixtures("cuda_mode")
+def test_digits_reach_97_percent(cuda_method, calls):
+    table, labels = load_digits(return_X_y=True)
+    held, launches, products = np.arange(len(labels)) % 5 == 0, calls("launch"), calls("gemm")
+    trainer = classifier(Dense(64, "relu"), classes=10, optimizer=Adam(0.01), batch_size=32, device="cuda")
+    trainer.fit(table[~held] / 16, labels[~held], epochs=12)
+    in_one_block = any(launch.kernel.name == "whole_fit" for launch, *_ in launches)
+    assert (in_one_block, bool(products)) == (cuda_method == "block", cuda_method == "cublas")
+    assert trainer.evaluate(table[held] / 16, labels[held])["accuracy"] >= 0.97
+
+
+@pytest.mark.usefixtures("cuda_method")
+@pytest.mark.parametrize("body", ["residual", "batch norm", "softmax inside", "min-max"])
+def test_each_layers_output_and_the_gradient_by_the_inputs(body):
+    (table, labels), trainer = (
+        examples(21, 6, 5, "cross_entropy"),
+        classifier(*BODIES[body], classes=5, dtype="float64"),
+    )
+    trainer.fit(table, labels, epochs=1)
+    model = trainer.model
+    for layer in range(len(model.layers)):
+        np.testing.assert_allclose(
+            *(model.predict(table, layer=layer, device=x) for x in ("cuda", "numpy")), atol=1e-12
+        )
+    np.testing.assert_allclose(*(model.input_gradient(table, device=x) for x in ("cuda", "numpy")), atol=1e-12)
+
+
+def test_a_gradient_that_is_zero_everywhere():
+    assert not fastnn.Sequential([Dense(2, "threshold")]).input_gradient(X, device="cuda").any()
+
+
+def assert_fits_as_the_reference(make, table, targets, **fit):
+    ours, theirs = make(device="cuda"), make(device="numpy")
+    histories = [trainer.fit(table, targets, **fit) for trainer in (ours, theirs)]
+    np.testing.assert_allclose(*(list(history.values()) for history in histories), rtol=1e-9)
+    assert histories[0].best_epoch == histories[1].best_epoch
+    assert_close_weights(ours.model, theirs.model)
+    return histories[0]
+
+
+def normed(batch_size=5, **settings):
+    layers = Dense(6, "tanh", l2=0.01, bias=False), BatchNorm(), Dropout(0.2)
+    return classifier(*layers, optimizer=Adam(0.05), batch_size=batch_size, dtype="float64", **settings)
+
+
+@pytest.mark.usefixtures("cuda_method")
+@pytest.mark.parametrize("slice_seconds", [1e-9, 2e-5, 0.05])
+def test_patience_ends_a_fit_on_the_device_however_it_is_sliced(slice_seconds, tune):
+    tune(slice_seconds=slice_seconds)
+    (table, labels), held_out = examples(171, 3, 3, "cross_entropy"), examples(40, 3, 3, "cross_entropy", seed=1)
+    history = assert_fits_as_the_reference(normed, table, labels, epochs=50, validation=held_out, patience=2)
+    assert len(history["loss"]) < 50
+
+
+@pytest.mark.usefixtures("cuda_method")
+@pytest.mark.parametrize("shuffle", [True, False, "blocks"])
+def test_rows_of_no_weight_are_never_read(shuffle):
+    (table, labels), weights = examples(40, 3, 3, "cross_entropy"), np.arange(40) % 3
+    table[weights == 0] = 1e300
+    make = lambda device: normed(shuffle=shuffle, device=device)  # noqa: E731
+    assert_fits_as_the_reference(make, table, labels, epochs=2, sample_weight=weights)
+
+
+@pytest.mark.usefixtures("cuda_method")
+def test_little_shared_memory_small_kernels_and_little_scratch(monkeypatch, tune):
+    """The state and most tensors then lie in global memory, and the measured rows come in several batches."""
+    monkeypatch.setattr(methods.Method, "shared_size", 4 * 256 * 4 + 200)
+    monkeypatch.setattr(traversal, "MOST_WORK", 100_000)
+    tune(kernel_size=2)
+
+    def make(device):
+        layers = Dense(70, "tanh", l1=0.01), fastnn.LayerNorm(), Dense(40, "gelu")
+        return classifier(*layers, optimizer=SGD(0.1, 0.5), batch_size=21, dtype="float64", device=device)
+
+    assert_fits_as_the_reference(make, *examples(200, 3, 3, "cross_entropy"), epochs=2, validation=0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippedSGD(SGD):
+    most: float = 0.0
+
+    def rule(self) -> Rule:
+        return super().rule()._replace(clip_norm=self.most)
+
+
+@pytest.mark.usefixtures("cuda_method")
+@pytest.mark.parametrize("most", [0.01, 100])
+def test_clipping(most):
+    def change(optimizer, device):
+        layers = Dense(5, "tanh", l2=0.3), Dense(6, l2=0.5, trainable=False), BatchNorm(), Dense(7, "tanh", l1=0.1)
+        trainer = classifier(*layers, optimizer=optimizer, dtype="float64", device=device)
+        trainer.model.network = built(trainer.model, 3)
+        arrays = trainer.model.network.arrays
+        learned = [name for name in arrays if name.endswith(("weights", "bias", "gain", "shift"))]
+        before = np.concatenate([arrays[name].ravel() for name in learned])
+        trainer.step(X, y)
+        return np.concatenate([arrays[name].ravel() for name in learned]) - before
+
+    gradient = -change(SGD(1), "numpy")
+    decay, factor = change(SGD(1, weight_decay=0.1), "numpy") + gradient, min(1, most / np.linalg.norm(gradient))
+    assert (factor < 1) == (most < 1)
+    np.testing.assert_allclose(
+        change(ClippedSGD(1, weight_decay=0.1, most=most), "cuda"), decay - factor * gradient, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_a_precision_rounds_only_the_wide_layers_products_in_training(precision, calls):
+    (table, targets), products, losses = examples(96, 512, 2), calls("gemm"), []
+    for chosen in (precision, None):
+        trainer = regressor(
+            Dense(512, "relu"), Dense(2), optimizer=SGD(0.01), batch_size=32, device="cuda", precision=chosen
+        )
+        losses.append(trainer.fit(table, targets, epochs=2, validation=1 / 3)["loss"])
+        assert [product.precision for (product,) in products[:5]] == [chosen] * 4 + [None]
+        products.clear()
+    assert losses[0] != losses[1]
+    np.testing.assert_allclose(*losses, rtol=0.02)
+
+
+@pytest.mark.usefixtures("cuda_method")
 def test_instalments_and_reloads_give_the_same_bits():
     whole, parts = (classifier(Dense(4), BatchNorm(), batch_size=6, device="cuda") for _ in range(2))
     whole.fit(X, y, epochs=2)
@@ -63,20 +199,14 @@ def test_devices_take_turns_with_patience_callbacks_and_steps():
     assert_close_weights(*(trainer.model for trainer in trainers))
 
 
-def test_state_and_data_stay_on_the_device_for_a_fit(monkeypatch):
-    from fastnn_kernels.cuda.runtime import Buffer
-
-    moved, read, write = [], Buffer.read, Buffer.write
-    monkeypatch.setattr(Buffer, "read", lambda self, count=None: moved.append(count or 0) or read(self, count))
-    monkeypatch.setattr(Buffer, "write", lambda self, array: moved.append(array.size) or write(self, array))
-
-    def large_copies(epochs):
-        moved.clear()
-        regressor(batch_size=None, device="cuda").fit(X, y, epochs=epochs, validation=(X, y))
-        return sum(size >= len(X) for size in moved)
-
-    large_copies(1)
-    assert large_copies(4) == large_copies(1) > 0
+@pytest.mark.usefixtures("cuda_method")
+def test_more_epochs_move_no_more_between_host_and_device(calls):
+    reads, writes, counts = calls("read"), calls("write"), []
+    for epochs in (1, 9):
+        small().fit(X, y, epochs=epochs, validation=(X, y))
+        counts.append((len(reads), len(writes)))
+        reads.clear(), writes.clear()
+    assert counts[0] == counts[1]
 
 
 def test_an_array_that_changed_between_calls_is_uploaded_again():
@@ -86,7 +216,7 @@ def test_an_array_that_changed_between_calls_is_uploaded_again():
     np.testing.assert_allclose(trainer.model.predict(table, device="cuda"), trainer.model.predict(table))
 
 
-@pytest.mark.usefixtures("cuda_mode")
+@pytest.mark.usefixtures("cuda_method")
 def test_divergence_is_undone():
     upset, calm = (regressor(optimizer=Adam(0.1), device="cuda") for _ in range(2))
     for trainer in (upset, calm):
@@ -109,20 +239,42 @@ def test_any_table(form):
     np.testing.assert_allclose(model.predict(table, device="cuda"), model.predict(table), rtol=1e-14)
 
 
-def test_a_search_runs_its_fits_in_shared_launches(monkeypatch):
-    from fastnn_kernels.cuda import running
-
-    sizes, run = [], running.run
-    monkeypatch.setattr(running, "run", lambda pairs, *rest: sizes.append(len(pairs)) or run(pairs, *rest))
+def test_a_search_runs_its_fits_in_shared_launches(calls):
+    launches = calls("launch")
     settings = {"folds": 2, "epochs": 3, "validation": 0.3, "patience": 1, "scoring": "neg_log_loss"}
     grid = {"units": [2, 5], "rate": [0.3, 1e200]}
     theirs, ours = (
         fastnn.grid_search(small, grid | {"device": [device]}, X, y, **settings) for device in ("cpu", "cuda")
     )
-    assert max(sizes) == 8
+    assert [launch.blocks for launch, *_ in launches if launch.kernel.name == "whole_fit"][:2] == [4, 4]
     for mine, expected in zip(ours.candidates, theirs.candidates, strict=True):
         np.testing.assert_allclose(mine.scores, expected.scores)
     assert_close_weights(ours.best_model, theirs.best_model)
+
+
+def test_a_search_compiles_once_for_a_shape_and_its_python_does_not_grow_with_the_epochs():
+    def build(rate, l2, dropout, seed, device="cuda"):
+        layers = Dense(11, "relu", l2=l2), Dropout(dropout)
+        return classifier(*layers, optimizer=Adam(rate), seed=seed, batch_size=4, dtype="float64", device=device)
+
+    def search(epochs, device="cuda"):
+        grid = {"rate": [0.1, 0.01], "l2": [0.1, 0.02], "dropout": [0.1, 0.5], "seed": [1, 2], "device": [device]}
+        return fastnn.grid_search(build, grid, X, y, folds=3, epochs=epochs, scoring="neg_log_loss", progress=False)
+
+    def python_calls(epochs):
+        events = []
+        sys.setprofile(lambda frame, event, _: event == "call" and events.append(frame.f_code.co_filename))
+        try:
+            search(epochs)
+        finally:
+            sys.setprofile(None)
+        return sum("fastnn" in name for name in events)
+
+    before = fit_kernel.cache_info().misses
+    for ours, theirs in zip(search(2).candidates, search(2, "numpy").candidates, strict=True):
+        np.testing.assert_allclose(ours.scores, theirs.scores)
+    assert fit_kernel.cache_info().misses == before + 1
+    assert python_calls(40) <= 1.02 * python_calls(2)
 
 
 def test_an_ensemble():
@@ -145,27 +297,10 @@ def test_what_it_cannot_do_is_refused_by_name():
     trainer = classifier(device="cuda")
     with pytest.raises(ValueError, match="does not take sparse input"):
         trainer.fit(scipy.sparse.csr_array(X), y, epochs=1)
-    for layer in (fastnn.LayerNorm(), fastnn.Residual([Dense(3)])):
-        with pytest.raises(ValueError, match="Residual and LayerNorm"):
-            classifier(layer, device="cuda").fit(X, y, epochs=1)
-
-
-def test_a_block_asks_for_no_more_shared_memory_than_there_is():
-    from fastnn.model import built
-    from fastnn_kernels.cpu.schedule.batching import Form
-    from fastnn_kernels.cuda import runtime
-    from fastnn_kernels.cuda.program import Purpose
-    from fastnn_kernels.graph.steps import Objective
-
-    on_chip = set()
-    for units in range(1, 400, 13):
-        engine = built(fastnn.Sequential([Dense(units), Dense(30)], dtype="float64"), 20).backend("cuda")
-        workspace = engine.workspace(
-            Purpose(engine.architecture.training, Form(), Objective("mse"), 8), 2, crowded=True
-        )
-        assert workspace.shared_bytes <= runtime.limits().shared_bytes
-        on_chip.add(workspace.on_chip)
-    assert on_chip == {True, False}
+    with pytest.raises(ValueError, match=r'no device="cuda:99": this process sees \d+ GPU'):
+        classifier(device="cuda:99")
+    with pytest.raises(ValueError, match="unknown device 'cuda:one'"):
+        classifier(device="cuda:one")
 
 
 def test_a_model_trained_on_the_gpu_predicts_without_one(tmp_path):
@@ -174,9 +309,10 @@ def test_a_model_trained_on_the_gpu_predicts_without_one(tmp_path):
     (tmp_path / "trainer").write_bytes(pickle.dumps(trainer))
     source = """
         import pickle, sys
-        print(pickle.load(open(sys.argv[1], "rb")).model.predict([[0, 1, 2]])[0, 0], "numba.cuda" in sys.modules)
+        predicted = pickle.load(open(sys.argv[1], "rb")).model.predict([[0, 1, 2]])
+        print(predicted[0, 0], "fastnn_kernels.cuda" in sys.modules)
     """
-    predicted, touched = python(source, tmp_path / "trainer", CUDA_VISIBLE_DEVICES="", NUMBA_ENABLE_CUDASIM="0").split()
+    predicted, touched = python(source, tmp_path / "trainer", CUDA_VISIBLE_DEVICES="", FASTNN_CUDA_TWIN="0").split()
     assert (float(predicted), touched) == (trainer.model.predict([[0, 1, 2]])[0, 0], "False")
 
 
@@ -189,19 +325,51 @@ def test_without_a_gpu_or_the_extra_the_error_says_what_to_do():
         except (ImportError, RuntimeError) as error:
             print(error)
     """
-    assert "nvidia-smi" in python(source, CUDA_VISIBLE_DEVICES="", NUMBA_ENABLE_CUDASIM="0")
-    assert 'pip install ".[cuda]"' in python(source, "numba_cuda")
+    assert "nvidia-smi" in python(source, CUDA_VISIBLE_DEVICES="", FASTNN_CUDA_TWIN="0")
+    assert 'pip install ".[cuda]"' in python(source, "cuda.bindings", FASTNN_CUDA_TWIN="0")
 
 
 class OnDevice:
     """A column-major array that offers only the CUDA array interface, as CuPy's and PyTorch's do."""
 
-    def __init__(self, array):
-        from fastnn_kernels.cuda.runtime import Buffer, stream
-
-        self.buffer, layout = Buffer.of(array.T), np.asfortranarray(array).__array_interface__
+    def __init__(self, array, ordinal=0):
+        with (device := device_at(ordinal)):
+            self.buffer, layout = Buffer.of(device, array.T), np.asfortranarray(array).__array_interface__
         self.__cuda_array_interface__ = layout | {"data": (self.buffer.address, False)}
-        stream().synchronize()
+
+
+def test_a_second_gpu():
+    if require_devices() < 2:
+        pytest.skip("needs two GPUs")
+    first, second = small(), small("cuda:1")
+    first.fit(X, y, epochs=1)
+    second.fit(OnDevice(X, 1), y, epochs=1)
+    assert_close_weights(first.model, second.model)
+    with pytest.raises(ValueError, match='X is on cuda:1, but the work is on cuda:0: use device="cuda:1"'):
+        first.fit(OnDevice(X, 1), y, epochs=1)
+
+
+def test_targets_that_convert_as_jax_arrays_do():
+    class Targets(OnDevice):
+        def __array__(self, dtype=None, copy=None):
+            return y
+
+    assert classifier(device="cuda").step(X, Targets(y)) == classifier(device="cuda").step(X, y)
+
+
+@pytest.mark.parametrize("last", [[], [TargetScale(1.7e9, 3)]], ids=["plain", "scaled"])
+def test_predictions_can_stay_on_the_device(last, calls):
+    model = fastnn.Sequential([Dense(40, "exp"), Dense(5), *last], seed=0)
+    network, table = built(model, 3), examples(300, 3, 1)[0]
+    backend, output, reads = network.backend("cuda"), network.architecture.inference.output, calls("read")
+    outputs, has_nan = backend.predict_on_device(network.scaled(Dataset(table)), output)
+    assert not has_nan
+    assert max(data.size for _, data in reads) < len(table)
+    np.testing.assert_array_equal(DeviceTable.borrowed(outputs).copy_to_host(), model.predict(table, device="cuda"))
+    table[-1] = 1e4
+    assert backend.predict_on_device(network.scaled(Dataset(table)), output)[1]
+    with pytest.raises(ValueError, match='needs device="cuda"'):
+        network.backend("cpu").predict_on_device(Dataset(table), output)
 
 
 def test_a_table_on_the_device_is_checked_scaled_and_used_there():
@@ -217,7 +385,7 @@ def test_a_table_on_the_device_is_checked_scaled_and_used_there():
         ours.model.predict(OnDevice(X))
 
 
-@pytest.mark.usefixtures("on_hardware")
+@on_hardware
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 def test_cupy_and_pytorch_arrays(library):
     module = pytest.importorskip(library)
@@ -228,15 +396,12 @@ def test_cupy_and_pytorch_arrays(library):
     assert_close_weights(ours.model, theirs.model)
 
 
-@pytest.mark.usefixtures("on_hardware")
+@on_hardware
 def test_too_little_memory():
-    from fastnn_kernels.cuda.runtime import Buffer
-
-    with pytest.raises(MemoryError, match="the GPU has no room"):
-        Buffer(1 << 40, np.float32)
+    with pytest.raises(MemoryError, match="the GPU has no room"), device_at(0):
+        Buffer(device_at(0), 1 << 40, np.float32)
 
 
-@pytest.mark.usefixtures("on_hardware")
 def test_predictions_from_many_threads():
     model, (table, _) = classifier(Dense(50, "relu")).model, examples(4000, 5, 3)
     expected = model.predict(table)
@@ -245,12 +410,41 @@ def test_predictions_from_many_threads():
     np.testing.assert_allclose(np.concatenate(parts), expected, atol=1e-6)
 
 
-@pytest.mark.usefixtures("on_hardware", "cuda_mode")
-def test_ctrl_c_undoes_the_epoch_under_way():
-    trainer, rows = classifier(batch_size=1, device="cuda"), 20_000_000
+@pytest.mark.usefixtures("cuda_method")
+def test_ctrl_c_undoes_the_epoch_under_way(tune):
+    tune(slice_seconds=1e-3)
+    trainer, rows = classifier(batch_size=1, shuffle=False, device="cuda"), 5_000_000
+    table, labels = np.ones((rows, 3), np.float32), np.zeros(rows, np.int32)
     trainer.fit(X, y, epochs=1)
     before = trainer.model.get_weights()
-    threading.Timer(1, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
-        trainer.fit(np.ones((rows, 3), np.uint8), np.zeros(rows, np.int32), epochs=1)
+    with interrupted(0.5):
+        trainer.fit(table, labels, epochs=1)
     assert_same_weights(trainer.model, before)
+
+
+@pytest.mark.usefixtures("cuda_method")
+def test_ctrl_c_after_any_launch_leaves_a_whole_epoch(monkeypatch, tune):
+    tune(slice_seconds=1.1e-5)
+    trainer, device, launch, states = regressor(batch_size=5, device="cuda"), device_at(0), device_at(0).launch, []
+    for _ in range(5):
+        states.append(copy.deepcopy(trainer))
+        trainer.fit(X, y, epochs=1)
+    following = [state.step(X, y) for state in copy.deepcopy(states)]
+    reached = set()
+    for last in itertools.count():
+        turns, trainer = itertools.count(), copy.deepcopy(states[0])
+
+        def launch_and_press(*arguments, turns=turns, last=last):
+            launch(*arguments)
+            if next(turns) == last:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "launch", launch_and_press)
+            try:
+                trainer.fit(X, y, epochs=4)
+                break
+            except KeyboardInterrupt:
+                pass
+        reached.add(following.index(trainer.step(X, y)))
+    assert {0, 1} <= reached

@@ -1,90 +1,158 @@
-"""Every kernel compiles for real GPUs, within their limits. This needs no GPU, and must not run in the simulator."""
+"""The kernels compile for real GPUs, within their limits. This needs no GPU."""
 
-import functools
 import re
-import types
 
-import numba
 import numpy as np
 import pytest
 
-pytest.importorskip("numba_cuda")
+pytest.importorskip("cuda.bindings")
 
-from cuda.bindings import nvjitlink
-from numba import cuda
+import fastnn
+from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, last_layer
+from fastnn import Adam, Dense
+from fastnn.model import built
+from fastnn.trainer import loss_of
+from fastnn_kernels.cuda import compiler, tables
+from fastnn_kernels.cuda.block import Kernel
+from fastnn_kernels.cuda.kernels import epoch_kernels, fit_kernel, schedule_for, stage_kernels
+from fastnn_kernels.cuda.lowering import RuleShape
+from fastnn_kernels.cuda.methods import Method
+from fastnn_kernels.cuda.records import read
+from fastnn_kernels.cuda.state import StateLayout
+from fastnn_kernels.cuda.tuning import Limits, Tuning
+from fastnn_kernels.graph import steps
+from fastnn_kernels.staging import Variable, span
 
-from fastnn_kernels.cuda import arithmetic, launches, primitives, runtime
-
-pytestmark = pytest.mark.skipif(primitives.SIMULATED, reason="the simulator compiles nothing")
-
-# "i" is an address or a count, "z" has the network's dtype, and "u" the user's.
-ARGUMENTS = {
-    "begin": "iz",
-    "collect": "iiz",
-    "restore": "iiiz",
-    "blocks_on_chip": "iz",
-    "blocks_off_chip": "iz",
-    "phase": "iiiz",
-    "advance": "iiz",
-    "convert": "iiiiiuiiz",
-    "survey": "iiiiiuiii",
-}
-READ_IN_FLOAT64 = ("convert", "survey")
+GPUS = {75: Limits(40, 64 << 10), 80: Limits(108, 163 << 10), 90: Limits(132, 227 << 10)}  # T4, A100 and H100
+each_gpu = pytest.mark.parametrize("capability", GPUS)
 
 
-@pytest.fixture(autouse=True)
-def _no_device(monkeypatch):
-    monkeypatch.setattr(cuda.dispatcher, "get_current_device", lambda: types.SimpleNamespace(compute_capability=(8, 0)))
+def kernels_of(layers, inputs, batch, capability, loss="cross_entropy", rule=None, dtype="float32"):
+    """Those that would train it with validation, by either method, and predict."""
+    trainer = fastnn.Trainer(fastnn.Sequential(layers, dtype=dtype), loss, "sgd")
+    architecture, labels = built(trainer.model, inputs).architecture, loss == "cross_entropy"
+    objective, rule = loss_of(trainer).objective(architecture.outputs), RuleShape.of(rule or Adam().rule())
+    method = Method(StateLayout.for_training(architecture.training, Tuning()), Tuning(), GPUS[capability])
+    training = steps.training_step(architecture.training, objective, labels)
+    prediction = steps.inference(architecture.inference, architecture.inference.output, None, labels)
+    shapes = {"training": method.in_stages(training, rule, batch), "measuring": method.in_stages(prediction)}
+    kernels = [kernel for name, x in shapes.items() for kernel in stage_kernels(schedule_for(x), name).values()]
+    if batch * method.layout.parameter_size <= Tuning().search_work and (
+        alone := method.in_one_block(training, rule, batch)
+    ):
+        following = {"calibration": architecture.calibration and architecture.calibration.pruned()}
+        following["measuring"] = steps.measurement(architecture.inference, objective, labels)
+        beside = [(name, method.beside(alone, graph)) for name, graph in following.items() if graph]
+        kernels.append(fit_kernel(("training", alone), *beside))
+    return kernels
 
 
-@functools.cache
-def ptx_of(function, arguments, dtype):
-    """For sm_80, which newer GPUs run too."""
-    kinds = {"i": numba.int64, "z": numba.from_dtype(np.dtype(dtype)), "u": numba.uint8}
-    return cuda.compile_ptx(
-        function,
-        tuple(kinds[kind] for kind in arguments),
-        cc=(8, 0),
-        launch_bounds=runtime.most_threads(function.__name__, np.dtype(dtype)),
-    )[0]
+def perceptron(*sizes):
+    return [*(Dense(units, "relu") for units in sizes[:-1]), Dense(sizes[-1], "softmax")]
 
 
-def resources(ptx, architecture):
-    options = [f"-arch={architecture}", "-verbose", "-no-cache"]
-    linker, source = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
-    nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
-    nvjitlink.complete(linker)
-    log = bytearray(nvjitlink.get_info_log_size(linker))
-    nvjitlink.get_info_log(linker, log)
-    nvjitlink.destroy(linker)
-    patterns = {"spills": r"(\d+) bytes spill", "shared": r"(\d+) bytes smem"}
-    return {name: max(map(int, re.findall(pattern, log.decode()))) for name, pattern in patterns.items()}
+def checked_ptx(kernel, capability):
+    ptx = compiler.ptx_of(compiler.emitted(kernel), capability)
+    log = compiler.assembled(ptx, capability)[1]
+    used = {name: max(map(int, re.findall(rf"(\d+) bytes {name}", log))) for name in ("spill", "stack")}
+    assert used == {"spill": 0, "stack": 0}, kernel.name
+    assert kernel.threads * int(re.search(r"used (\d+) registers", log)[1]) <= 1 << 16
+    assert kernel.shared_bytes <= GPUS[capability].shared_bytes
+    return ptx.decode()
 
 
-def test_every_kernel_is_listed():
-    assert set(ARGUMENTS) == {name for name, value in vars(launches).items() if isinstance(value, runtime.Kernel)}
+def computes_in_float64(ptx):
+    """Adding to a tally does not count."""
+    return bool(re.search(r"\s(add|sub|mul|fma|div|sqrt|rcp)\.[\w.]*f64", ptx))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", ARGUMENTS)
-def test_kernel(name, dtype):
-    ptx = ptx_of(getattr(launches, name).function, ARGUMENTS[name], dtype)
-    if dtype == "float32" and name not in READ_IN_FLOAT64:
-        assert ".f64" not in ptx
-    for architecture in ("sm_80", "sm_90"):
-        used = resources(ptx, architecture)
-        assert used["spills"] == 0
-        assert used["shared"] <= 1024  # sm_90 reserves this. Ours is dynamic, and test_backend.py checks it
+@each_gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_a_drawn_network(seed, capability):
+    rng = np.random.default_rng([seed, capability])
+
+    def one_of(options):
+        return options[rng.integers(len(options))]
+
+    def up_to(most):
+        return 1 + int(most ** rng.random())
+
+    loss, dtype = one_of(LOSSES), ["float32", "float64"][seed % 2]
+    layers = [
+        Dense(up_to(1000), one_of(ACTIVATIONS)),
+        *one_of(list(BODIES.values())[:-2]),
+        last_layer(loss, up_to(300)),
+    ]
+    rule = one_of(OPTIMIZERS).rule()._replace(clip_norm=float(seed == 3))
+    for kernel in kernels_of(layers, up_to(2000), up_to(600), capability, loss, rule, dtype):
+        ptx = checked_ptx(kernel, capability)
+        # A whole fit's kernel also decides when to stop, and that is in float64.
+        assert dtype == "float64" or kernel.name == "whole_fit" or not computes_in_float64(ptx)
 
 
-def test_a_spill_would_be_caught():
-    function, kinds = launches.phase.function, (numba.int64, numba.int64, numba.int64, numba.float64)
-    assert resources(cuda.compile_ptx(function, kinds, cc=(8, 0), launch_bounds=1024)[0], "sm_80")["spills"]
+@pytest.mark.parametrize(
+    ("inputs", "sizes", "batch"), [(16, (64, 64, 26), 32), (54, (256, 128, 64, 7), 128), (784, (128, 10), 128)]
+)
+def test_a_benchmark_network_moves_whole_quads(inputs, sizes, batch):
+    for kernel in kernels_of(perceptron(*sizes), inputs, batch, 90):
+        ptx = checked_ptx(kernel, 90)
+        assert re.search(r"ld\.global\.v4\.[fb]32", ptx)
+        assert re.search(r"ld\.shared\.v4\.[fb]32", ptx)
+        assert not re.search(r"\s(ld|st)\.(v\d\.)?[fubs]\d", ptx), "an access whose address space is not known"
+        assert not re.search(r"(ld|st)\.[\w.]*[ub]8", ptx), "an access that is not aligned"
 
 
-def test_a_promoted_constant_would_be_caught():
-    def scale(address, zero):
-        values = primitives.pointer(address, zero)
-        values[0] = 0.9 * arithmetic.log(values[0])
+@each_gpu
+def test_the_kernels_that_serve_every_network(capability):
+    single, double = np.dtype(np.float32), np.dtype(np.float64)
+    kernels = [*epoch_kernels(single, Tuning().stage_threads), *epoch_kernels(double, Tuning().stage_threads)]
+    kernels += [tables.table_kernel(tables._convert, np.dtype(np.uint8), single, False)]
+    kernels += [tables.table_kernel(tables._convert, single, double, True), tables.table_kernel(tables._survey, single)]
+    for kernel in kernels:
+        checked_ptx(kernel, capability)
 
-    assert ".f64" in ptx_of(scale, "iz", "float32")
+
+def test_a_kernel_is_no_larger_for_a_deeper_or_a_wider_network():
+    def largest(*sizes):
+        return max(compiler.emitted(kernel).count("\n") for kernel in kernels_of(perceptron(*sizes), 40, 64, 90))
+
+    assert largest(*[40] * 36) <= 1.1 * largest(*[40] * 18)
+    assert largest(20_000, 4, 20_000) <= largest(*[40] * 18)
+
+
+def test_a_spill_and_a_promoted_number_would_be_caught():
+    def hoard(block, address, turns):
+        memory = block.memory(address, np.float32)
+        totals = [Variable(read(memory, index)) for index in range(100)]
+        for turn in span(turns.astype(np.int64)):
+            for total in totals:
+                total.value *= read(memory, turn)
+        for index, total in enumerate(totals):
+            memory[index] = (total.value.astype(np.float64) * 0.9).astype(np.float32)
+
+    assert computes_in_float64(checked_ptx(Kernel("hoard", hoard, 32), 80))
+    with pytest.raises(AssertionError, match="hoard"):
+        checked_ptx(Kernel("hoard", hoard, 1024), 80)
+
+
+def test_the_disk_cache_is_keyed_on_the_code_and_survives_damage(tmp_path, monkeypatch):
+    def storing(number):
+        return Kernel("store", lambda block, at, n: block.memory(at, np.int32).store(0, n + number, 4), 32)
+
+    def compiles(kernel, capability=90):
+        before = len(made)
+        assert compiler.compiled([kernel], capability)[0].startswith(b"\x7fELF")
+        return len(made) > before
+
+    made, ptx_of = [], compiler.ptx_of
+    monkeypatch.setattr(compiler, "ptx_of", lambda *arguments: made.append(1) or ptx_of(*arguments))
+    monkeypatch.setattr(compiler.numba.config, "CACHE_DIR", str(tmp_path))
+    assert [compiles(storing(1)), compiles(storing(1))] == [True, False]
+    (path,) = tmp_path.rglob("*.cubin")
+    for damaged in (b"", path.read_bytes()[:-9], path.read_bytes().replace(b"ELF", b"elf")):
+        path.write_bytes(damaged)
+        assert [compiles(storing(1)), compiles(storing(1))] == [True, False]
+    assert compiles(storing(2))
+    assert compiles(storing(1), 120)
+    monkeypatch.setattr(compiler.numba.config, "CACHE_DIR", str(path))  # a file, so nothing can be written there
+    assert [compiles(storing(1)), compiles(storing(1))] == [True, True]

@@ -1,9 +1,5 @@
-"""The CUDA engine behind the backend protocol. Importing this checks that it can run."""
+"""The CUDA engine behind the backend protocol."""
 
-from .availability import require_gpu
-
-require_gpu()
-
-from .engine import Backend  # noqa: E402
+from .engine import Backend
 
 __all__ = ["Backend"]

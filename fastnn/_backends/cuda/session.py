@@ -1,186 +1,196 @@
-"""A dataset on the GPU, and the jobs that read it."""
+"""A dataset on the GPU, and the work that reads it."""
 
-import threading
+import functools
+import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from fastnn_kernels.cpu.schedule.instructions import rule_record
-from fastnn_kernels.cuda import running
-from fastnn_kernels.cuda.program import Purpose
-from fastnn_kernels.cuda.records import DeviceJob
-from fastnn_kernels.cuda.runtime import Buffer
+from fastnn_kernels.cuda import fitting
+from fastnn_kernels.cuda.device import Buffer, Device
+from fastnn_kernels.cuda.lowering import KEPT_GRAPHS, RuleShape
+from fastnn_kernels.cuda.state import StateLayout
 from fastnn_kernels.cuda.tables import DeviceTable
-from fastnn_kernels.formulas.hashing import shuffle_grid
+from fastnn_kernels.cuda.traversal import DeviceRows, Traverser, traverse_once
+from fastnn_kernels.formulas.stopping import Stopping
+from fastnn_kernels.graph import steps
 from fastnn_kernels.graph.steps import Objective
-from fastnn_kernels.graph.tensors import Tensor
+from fastnn_kernels.graph.tensors import Graph, Tensor
+from fastnn_kernels.memory import structure
 
 from ..._data.device import DeviceFeatures
-from ..protocol import Dataset, Plan, Scaling, delivered, shuffle_key
+from ..protocol import Dataset, Plan, Report, Scaling, delivered, shuffle_key
 
-LOCK = threading.RLock()  # there is one stream, and a graph is recorded from all that enters it
-NO_MOMENTS = SimpleNamespace(moments=np.empty(0, np.float32))
+MOST_FOLLOWING_WORK = 1 << 32  # rows × parameters that one block measures after an epoch, which Ctrl-C waits for
+
+_kept = functools.lru_cache(KEPT_GRAPHS)
+_training_step, _measurement, _inference = _kept(steps.training_step), _kept(steps.measurement), _kept(steps.inference)
+_derivatives, _pruned = _kept(steps.derivatives), _kept(Graph.pruned)
 
 
 class Uploads:
     """What several sessions share. It lasts for one call of the user's, who may change the arrays after it."""
 
-    def __init__(self, crowded: bool = False) -> None:
-        self.crowded = crowded
+    def __init__(self, is_search: bool = False) -> None:
+        self.is_search = is_search
         self._copies: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._devices: set[Device] = set()
 
-    def get(self, array: Any, variant: Hashable, make: Callable[[], Any]) -> Any:
-        if (copy := self._copies.get((id(array), variant))) is None:
-            copy = self._copies[id(array), variant] = make()
+    def get(self, device: Device, array: Any, variant: Hashable, make: Callable[[], Any]) -> Any:
+        if (copy := self._copies.get(key := (device, id(array), variant))) is None:
+            copy = self._copies[key] = make()
             vars(copy).setdefault("originals", []).append(array)  # so that its id is not reused
+            self._devices.add(device)
         return copy
 
-    def table(self, array: Any, dtype: np.dtype, scaling: Scaling | None) -> DeviceTable:
-        raw = (
-            array.table
-            if isinstance(array, DeviceFeatures)
-            else self.get(array, "raw", lambda: DeviceTable.uploaded(array))
-        )
-        variant = (dtype, scaling and b"".join(part.tobytes() for part in scaling))
-        return self.get(array, variant, lambda: raw.converted(dtype, scaling))
+    def vector(self, device: Device, array: np.ndarray, dtype: Any) -> Buffer:
+        return self.get(device, array, dtype, lambda: Buffer.of(device, array.astype(dtype)))
+
+    def table(self, device: Device, array: Any, dtype: np.dtype, scaling: Scaling | None) -> DeviceTable:
+        if not isinstance(array, DeviceFeatures):
+            raw = self.get(device, array, "raw", lambda: DeviceTable.uploaded(device, array))
+        elif (raw := array.table).device is not device:
+            theirs, ours = (f"cuda:{each.ordinal}" for each in (raw.device, device))
+            raise ValueError(f'X is on {theirs}, but the work is on {ours}: use device="{theirs}", or move X')
+
+        def converted() -> DeviceTable:
+            table = raw.converted(dtype, scaling)
+            if self.is_search and table is not raw:
+                vars(table)["raw"] = raw  # which other folds will scale in their own way
+            return table
+
+        return self.get(device, array, (dtype, scaling and b"".join(part.tobytes() for part in scaling)), converted)
+
+    def free_share(self) -> float:
+        """Of the fullest device that it has used."""
+        shares = []
+        for device in self._devices:
+            with device:
+                shares.append(device.free_share())
+        return min(shares, default=1.0)
 
 
-CROWD_UPLOADS: ContextVar[Uploads | None] = ContextVar("uploads", default=None)
-
-
-class Order(NamedTuple):
-    """A job that is ready to run, and what to make of its outcome."""
-
-    session: "Session"  # which owns the memory that the job points to
-    workspace: running.DeviceWorkspace
-    job: DeviceJob
-    rates: np.ndarray | None
-    answer: Callable[[running.Totals], Any]
-
-
-def run_orders(orders: Sequence[Order], report: Callable[[float], None]) -> list[Any]:
-    """Orders that `running.run` takes together."""
-    dtype, jobs = orders[0].workspace.program.dtype, [order.job for order in orders]
-    if schedules := [order.rates for order in orders if order.rates is not None]:
-        with np.errstate(over="ignore"):  # and then the run diverges
-            rates = Buffer.of(np.concatenate(schedules).astype(dtype))
-        address = rates.address
-        for index, order in enumerate(orders):
-            if order.rates is not None:
-                jobs[index], address = order.job._replace(rates=address), address + len(order.rates) * dtype.itemsize
-
-    outcomes = running.run([(order.workspace, job) for order, job in zip(orders, jobs, strict=True)], report)
-    return [order.answer(outcome) for order, outcome in zip(orders, outcomes, strict=True)]
+SEARCH_UPLOADS: ContextVar[Uploads | None] = ContextVar("uploads", default=None)
 
 
 class Session:
-    def __init__(self, engine: Any, data: Dataset, beside: "Session | None") -> None:
+    def __init__(self, backend: Any, data: Dataset, beside: "Session | None") -> None:
         if data.form.sparse:
             raise ValueError('device="cuda" does not take sparse input; use device="cpu", or pass X.toarray()')
         if data.features.shape[0] >= 2**31:
             raise ValueError(f'device="cuda" takes at most 2**31 - 1 rows, not {data.features.shape[0]}')
-        self._engine, self._form, self._entries = engine, data.form, data.entries()
-        self.rows = self._rows = data.rows
-        self._target_scaling = data.target_scaling
-        self.uploads: Uploads = beside.uploads if beside else CROWD_UPLOADS.get() or Uploads()
-        uploads, dtype = self.uploads, engine.layout.dtype
+        self._backend, self._architecture, self._device = backend, backend.architecture, backend.device
+        self.rows, self.has_labels, self._target_scaling = data.rows, data.form.labels, data.target_scaling
+        self.uploads: Uploads = beside.uploads if beside else SEARCH_UPLOADS.get() or Uploads()
+        self._fit: tuple[Any, Any] = None, None
 
-        def vector(array: np.ndarray, kind: Any = np.int32) -> Buffer:
-            return uploads.get(array, kind, lambda: Buffer.of(array.astype(kind)))
-
-        with LOCK:
-            held: dict[str, Any] = {"features": uploads.table(data.features, dtype, data.feature_scaling)}
-            held["order"] = Buffer(data.rows, np.int32)
-            if data.targets is not None:
-                held |= (
-                    {"labels": vector(data.targets)}
-                    if self._form.labels
-                    else {"targets": uploads.table(data.targets, dtype, data.target_scaling)}
-                )
+        uploads, device, dtype = self.uploads, self._device, backend.layout.dtype
+        with device:
+            held: dict[str, Any] = {"features": uploads.table(device, data.features, dtype, data.feature_scaling)}
+            if self.has_labels:
+                held["targets"] = uploads.vector(device, data.targets, np.int32)
+            elif data.targets is not None:
+                held["targets"] = uploads.table(device, data.targets, dtype, data.target_scaling)
             if data.weights is not None:
-                held["row_weights"] = vector(data.weights, dtype)
-            if self._entries is not None:
-                held["subset"] = Buffer.of(self._entries.astype(np.int32))
-        self._held, self._addresses = held, {name: buffer.address for name, buffer in held.items()}
+                held["weights"] = uploads.vector(device, data.weights, dtype)
+            if (entries := data.entries()) is not None:
+                held["entries"] = uploads.vector(device, entries, np.int32)
+        self._held, self.addresses = held, DeviceRows(self.rows, **{name: x.address for name, x in held.items()})
 
-    def train(self, plan: Plan, state: Any, threads: int | None, report: Callable[[float], None]) -> tuple[float, bool]:
-        with LOCK:
-            return run_orders([self.training_order(plan, state)], report)[0]
+    def train(self, plan: Plan, state: Any, threads: int | None, report: Report) -> tuple[float, bool]:
+        outcome = [math.nan, False]
+
+        def receive(job: Any, losses: np.ndarray) -> None:
+            outcome[:] = float(losses[0, 0]), bool(job.finite)
+
+        fitting.advance([self.request(plan, state, structure(Stopping)(last_epoch=1), receive, report)])
+        return outcome[0], bool(outcome[1])
+
+    def request(
+        self,
+        plan: Plan,
+        state: Any,
+        stopping: Any,
+        receive: Callable[[Any, np.ndarray], None],
+        report: Report,
+        calibration: "Session | None" = None,
+        measuring: "Session | None" = None,
+        slots: int = 0,
+    ) -> fitting.EpochRequest:
+        """After each epoch the device takes batch norm's statistics from one session, and the loss of another."""
+        key = plan.objective, RuleShape.of(plan.rule), plan.batches, plan.batch_rows, plan.precision, slots
+        with self._device:
+            if key != self._fit[0]:
+                traversers = self._traversers(plan, calibration, measuring)
+                self._fit = key, fitting.DeviceFit(traversers, self._backend.memory.address, slots, plan.precision)
+            self._backend.take_over(state)
+        counters = state.counters.steps, state.counters.noise_key, shuffle_key(state.counters)
+        epochs = plan.epochs, plan.rule, plan.rates, plan.shuffle
+        return fitting.EpochRequest(self._fit[1], *epochs, *counters, stopping, receive, report)
+
+    def _traversers(self, plan: Plan, calibration: "Session | None", measuring: "Session | None") -> list[Traverser]:
+        architecture, method, following = self._architecture, self._backend.method, {}
+        if calibration:
+            following["calibration"] = _pruned(architecture.calibration), calibration
+        if measuring:
+            following["measuring"] = (
+                _measurement(architecture.inference, plan.objective, measuring.has_labels),
+                measuring,
+            )
+        graph, rule = _training_step(architecture.training, plan.objective, self.has_labels), RuleShape.of(plan.rule)
+        rows, size = plan.largest_batch(self.rows), method.layout.parameter_size
+        suits_a_block = (
+            rows * size <= (method.tuning.search_work if self.uploads.is_search else method.tuning.lone_work)
+            and size * sum(session.rows for _, session in following.values()) <= MOST_FOLLOWING_WORK
+        )
+        alone = method.in_one_block(graph, rule, rows) if suits_a_block else None
+        shape, cut = alone or method.in_stages(graph, rule, rows), (plan.batches, plan.batch_rows)
+        traversers = [Traverser(self._device, "training", shape, self.addresses, cut)]
+        for name, (graph, session) in following.items():
+            shape = method.beside(alone, graph) if alone else method.in_stages(graph)
+            traversers.append(Traverser(self._device, name, shape, session.addresses))
+        return traversers
 
     def calibrate(self, threads: int | None) -> None:
-        with LOCK:
-            run_orders([self.calibration_order()], lambda fraction: None)
+        backend = self._backend
+        with self._device:
+            backend.take_over()
+            shape = backend.method.in_stages(_pruned(self._architecture.calibration))
+            traverse_once(self._device, "calibration", shape, self.addresses, backend.memory.address)
 
     def infer(
         self, output: Tensor | None, objective: Objective | None, threads: int | None
     ) -> tuple[np.ndarray, float]:
-        with LOCK:
-            return run_orders([self.inference_order(output, objective)], lambda fraction: None)[0]
+        table, loss = self.infer_on_device(output, objective)
+        return delivered(table.copy_to_host() if output else np.empty((self.rows, 0)), loss, self._target_scaling)
+
+    def infer_on_device(
+        self, output: Tensor | None, objective: Objective | None, *, exported: bool = False
+    ) -> tuple[DeviceTable, float]:
+        """The network's own outputs, and the mean loss."""
+        backend, width = self._backend, output.width if output else 0
+        shape = backend.method.in_stages(_inference(self._architecture.inference, output, objective, self.has_labels))
+        with self._device:
+            backend.upload()
+            outputs = Buffer(self._device, self.rows * width, backend.layout.dtype, exported=exported)
+            loss = traverse_once(
+                self._device, "measuring", shape, self.addresses, backend.memory.address, outputs.address
+            )
+        return DeviceTable.over(outputs, self.rows, width), loss / self.rows
 
     def differentiate(self, threads: int | None) -> np.ndarray:
-        raise ValueError('input_gradient does not run on device="cuda"; use device="cpu"')
-
-    def training_order(self, plan: Plan, state: Any) -> Order:
-        engine, rows, fields = self._engine, self._rows, dict[str, Any](self._addresses)
-        purpose = Purpose(engine.architecture.training, self._form, plan.objective, plan.largest_batch(rows))
-        workspace = engine.workspace(purpose, len(state.moments), self.uploads.crowded)
-        engine.upload(state)
-        if plan.shuffle is True:
-            fields["shuffle"] = (shuffle_key(state.counters), *shuffle_grid(rows))
-        elif plan.shuffle is not False:
-            given = self._held.get("given") or self._held.setdefault("given", Buffer(rows, np.int32))
-            given.write((plan.shuffle[0] if self._entries is None else self._entries[plan.shuffle[0]]).astype(np.int32))
-            fields["subset"] = given.address
-        job = DeviceJob(
-            rows,
-            plan.batches,
-            plan.batch_rows,
-            workspace.program.chunks,
-            **workspace.fields,
-            **fields,
-            state=engine.state,
-            saved=engine.saved,
-            optimizer=rule_record(plan.rule, engine.places.size, engine.layout.size),
-            rate_step=len(plan.rates) > 1,
-            first_step=state.counters.steps,
-            noise_key=state.counters.noise_key,
-        )
-        return Order(self, workspace, job, plan.rates, lambda done: (done.loss / rows, done.finite))
-
-    def calibration_order(self) -> Order:
-        engine, rows = self._engine, self._rows
-        purpose = Purpose(engine.architecture.calibration, self._form, None, rows)
-        workspace = engine.workspace(purpose, 0, self.uploads.crowded)
-        engine.upload(engine.trained or NO_MOMENTS)
-        fields = workspace.fields | self._addresses | {"state": engine.state, "saved": engine.saved}
-        return Order(
-            self, workspace, DeviceJob(rows, 1, rows, workspace.program.chunks, **fields), None, lambda done: None
-        )
-
-    def inference_order(self, output: Tensor | None, objective: Objective | None) -> Order:
-        engine, rows = self._engine, self._rows
-        purpose = Purpose(engine.architecture.inference, self._form, objective, None, output)
-        workspace = engine.workspace(purpose, 0, self.uploads.crowded)
-        engine.upload(None)
-        width, chunks = output.width if output else 0, -(-rows // workspace.program.chunk_rows)
-        outputs = Buffer(rows * width, engine.layout.dtype) if width else None
-        job = DeviceJob(
-            rows,
-            1,
-            rows,
-            chunks,
-            **workspace.fields,
-            **self._addresses,
-            state=engine.state,
-            outputs=outputs.address if outputs else 0,
-        )
-
-        def answer(done: running.Totals) -> tuple[np.ndarray, float]:
-            table = outputs.read().reshape(rows, width) if outputs else np.empty((rows, 0))
-            return delivered(table, done.loss / rows, self._target_scaling)
-
-        return Order(self, workspace, job, None, answer)
+        architecture, backend = self._architecture, self._backend
+        sizes = self.rows, architecture.outputs, architecture.inputs
+        if (graph := _derivatives(architecture.inference)) is None:
+            return np.zeros(sizes, architecture.dtype)
+        # It goes back through the first layer too, so it has a state of its own, with one more transpose.
+        layout = StateLayout(graph, graph.parameters, backend.method.tuning)
+        shape = backend.method._replace(layout=layout).in_stages(graph)
+        with self._device:
+            state = Buffer.of(self._device, layout.packed(backend.current()))
+            outputs = Buffer(self._device, math.prod(sizes), architecture.dtype)
+            traverse_once(self._device, "measuring", shape, self.addresses, state.address, outputs.address)
+            return outputs.read().reshape(sizes)

@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.extending import overload
 
 from ..formulas import stopping as rules
 from ..formulas.hashing import GOLDEN
@@ -27,6 +28,14 @@ LARGEST_SINGLE, LARGEST_DOUBLE = (float(np.finfo(kind).max) for kind in (np.floa
 
 for _rule in (rules.diagnose, rules.free_slot, rules.slot_after_epoch, rules.accept, rules.observe):
     inner(_rule)
+
+
+def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    return if_true if condition else if_false
+
+
+# Numba's `np.where` would allocate an array.
+overload(rules.select, strict=False, jit_options={"_nrt": False})(lambda *_: _select)
 
 
 class State(NamedTuple):

@@ -1,42 +1,78 @@
-"""A network's numbers on the device: its parameters, their mirrors, and the optimizer's moments.
+"""Where a network's numbers lie on the device: its parameters, their transposes, and then the optimizer's moments."""
 
-A mirror is the transpose of a layer's weights, kept so that products in both directions read
-contiguous rows. Wide layers go to cuBLAS, which needs none.
-"""
+import functools
+from collections.abc import Iterable
 
 import numpy as np
 
-from ..cpu.schedule.instructions import Operand
-from ..graph.layout import Layout, Segment
-from .records import TILE
+from ..graph.layout import Segment
+from ..graph.operations import Linear
+from ..graph.tensors import Graph, Parameter
+from .block import QUAD, padded
+from .lowering import KEPT_GRAPHS
+from .tuning import Tuning
 
-WIDE_WEIGHTS = 1 << 18
-
-
-def stride_of(columns: int) -> int:
-    """An odd number of 16-byte loads, so that a column's elements fall in different banks of shared memory."""
-    return (-(-columns // TILE) | 1) * TILE
+MOST_MOMENTS = 2
 
 
-def is_wide(rows: int, columns: int) -> bool:
-    return rows * columns >= WIDE_WEIGHTS
+def is_wide(parameter: Parameter, tuning: Tuning) -> bool:
+    return len(parameter.shape) == 2 and parameter.shape[0] * parameter.shape[1] >= tuning.wide_weights
 
 
 class StateLayout:
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self.size = layout, layout.size  # without the moments, which follow
-        self._mirrors: dict[Segment, Segment] = {}
-        for name, weights in layout.segments.items():
-            is_matrix = len(layout.shapes[name]) == 2
-            if is_matrix and (weights.start or weights.transposed) and not is_wide(weights.rows, weights.columns):
-                self._mirrors[weights] = Segment(self.size, weights.columns, weights.rows, stride_of(weights.rows))
-                self.size += weights.columns * stride_of(weights.rows)
-        self.mirrors = {
-            weights.start: Operand(mirror.start, mirror.stride) for weights, mirror in self._mirrors.items()
-        }
+    """Matrices are padded with zeros to whole quads, both ways.
 
-    def packed(self, parameters: np.ndarray, moments: np.ndarray) -> np.ndarray:
-        state = np.concatenate([parameters, np.zeros(self.size - len(parameters), parameters.dtype), moments.ravel()])
-        for weights, mirror in self._mirrors.items():
-            mirror.view(state)[...] = weights._replace(transposed=False).view(parameters).T
+    Weights that are gone back through also have a `transposed` copy, so that one product serves both ways.
+    """
+
+    def __init__(self, graph: Graph, transposed: Iterable[Parameter], tuning: Tuning) -> None:
+        self.host, self.dtype, self.size = graph.layout, graph.dtype, 0
+        self.segments = {parameter.name: self._placed(parameter.shape) for parameter in graph.parameters}
+        self.parameter_size = self.size
+        self.transposes = {
+            # A spare quad in each row spreads the update's stores over the banks of shared memory.
+            parameter.name: self._placed(parameter.shape[::-1], spare=QUAD)
+            for parameter in transposed
+            if len(parameter.shape) == 2 and not is_wide(parameter, tuning)
+        }
+        self.capacity = self.size_with(MOST_MOMENTS)
+        if self.capacity >= 2**31:
+            raise ValueError(f'device="cuda" holds fewer than 2**31 numbers of state, not {self.capacity:,}')
+        self.signature = tuple(self.segments.items()), tuple(self.transposes.items())
+
+    @staticmethod
+    @functools.lru_cache(KEPT_GRAPHS)
+    def for_training(forward: Graph, tuning: Tuning) -> "StateLayout":
+        """That goes back through all the weights but those that read the features."""
+        products = (op for op in forward.operations.values() if isinstance(op, Linear) and op.x != forward.features)
+        return StateLayout(forward, [op.weights for op in products], tuning)
+
+    def _placed(self, shape: tuple[int, ...], spare: int = 0) -> Segment:
+        rows, columns = (1, *shape)[-2:]
+        segment = Segment(self.size, rows, columns, padded(columns) + spare)
+        self.size += segment.stride * (padded(rows) if len(shape) == 2 else 1)
+        return segment
+
+    def size_with(self, moments: int) -> int:
+        """Which is also where the next moment starts."""
+        return self.size + moments * self.parameter_size
+
+    def packed(self, parameters: np.ndarray, moments: Iterable[np.ndarray] = ()) -> np.ndarray:
+        """From buffers in the host's layout."""
+        buffers = [parameters, *moments]
+        state = np.zeros(self.size_with(len(buffers) - 1), self.dtype)
+        for ours, theirs in self._pairs(state, buffers):
+            ours[...] = theirs
+        for name, segment in self.transposes.items():
+            segment.view(state)[...] = self.segments[name].view(state).T
         return state
+
+    def unpack(self, state: np.ndarray, parameters: np.ndarray, moments: Iterable[np.ndarray] = ()) -> None:
+        for ours, theirs in self._pairs(state, [parameters, *moments]):
+            theirs[...] = ours
+
+    def _pairs(self, state: np.ndarray, buffers: list[np.ndarray]) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+        for index, buffer in enumerate(buffers):
+            part = state[self.size_with(index - 1) :] if index else state
+            for name, segment in self.segments.items():
+                yield segment.view(part), self.host.segments[name].view(buffer)

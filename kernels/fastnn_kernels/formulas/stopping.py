@@ -1,11 +1,14 @@
 """What is decided after each epoch: whether it diverged, whether it is the best, and whether to stop.
 
-These are undecorated, so that a device compiles them and Python calls them, on the same record.
+These are undecorated and have no branch on their values. So Python calls them, Numba compiles them and a
+GPU's kernels stage them, all on the same record.
 """
 
 import math
 from enum import IntEnum
 from typing import Any, NamedTuple
+
+import numpy as np
 
 # A loss that has grown this many times over is lost, though float64 may take hundreds of epochs to overflow.
 HOPELESS_GROWTH = 1e30
@@ -57,42 +60,50 @@ class Stopping(NamedTuple):
     before_best_slot: int
 
 
-def diagnose(stopping: Any, loss: float, finite: bool, measured: float) -> bool:
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`np.where`, which leaves Python's numbers as they are."""
+    return if_true if condition is True else if_false if condition is False else np.where(condition, if_true, if_false)
+
+
+def diagnose(stopping: Any, loss: Any, finite: Any, measured: Any) -> Any:
     """Whether an epoch diverged. `finite` says whether all the parameters and moments are."""
-    if not abs(loss) < (stopping.ceiling or math.inf):
-        stopping.verdict = Verdict.LOSS_DIVERGED.value
-    elif not finite:
-        stopping.verdict = Verdict.UPDATE_OVERFLOWED.value
-    elif stopping.watch == Watch.MEASURED_LOSS and not abs(measured) < math.inf:
-        stopping.verdict = Verdict.MEASURED_LOSS_DIVERGED.value
-    return stopping.verdict != Verdict.RUNNING
+    is_measurable = (stopping.watch != Watch.MEASURED_LOSS.value) | (abs(measured) < math.inf)
+    verdict = select(is_measurable, stopping.verdict, Verdict.MEASURED_LOSS_DIVERGED.value)
+    verdict = select(finite, verdict, Verdict.UPDATE_OVERFLOWED.value)
+    ceiling = select(stopping.ceiling > 0, stopping.ceiling, math.inf)
+    stopping.verdict = select(abs(loss) < ceiling, verdict, Verdict.LOSS_DIVERGED.value)
+    return stopping.verdict != Verdict.RUNNING.value
 
 
-def free_slot(stopping: Any) -> int:
+def free_slot(stopping: Any) -> Any:
     slot = START + 1
-    while slot == stopping.latest_slot or slot == stopping.best_slot or slot == stopping.before_best_slot:
-        slot += 1
+    for _ in range(SLOTS - 2):
+        is_taken = (slot == stopping.latest_slot) | (slot == stopping.best_slot) | (slot == stopping.before_best_slot)
+        slot = select(is_taken, slot + 1, slot)
     return slot
 
 
-def slot_after_epoch(stopping: Any) -> int:
-    return LIVE if stopping.epochs + 1 == stopping.last_epoch else free_slot(stopping)
+def slot_after_epoch(stopping: Any) -> Any:
+    return select(stopping.epochs + 1 == stopping.last_epoch, LIVE, free_slot(stopping))
 
 
-def accept(stopping: Any, slot: int, loss: float, measured: float) -> None:
+def accept(stopping: Any, slot: Any, loss: Any, measured: Any) -> None:
     """Counts an epoch whose state is in `slot`."""
     stopping.previous_slot, stopping.latest_slot, stopping.epochs = stopping.latest_slot, slot, stopping.epochs + 1
-    stopping.ceiling = stopping.ceiling or HOPELESS_GROWTH * max(1.0, abs(loss))
-    if stopping.watch != Watch.SCORE:
-        observe(stopping, loss if stopping.watch == Watch.EPOCH_LOSS else measured)
+    first_ceiling = HOPELESS_GROWTH * select(abs(loss) > 1, abs(loss), 1.0)
+    stopping.ceiling = select(stopping.ceiling > 0, stopping.ceiling, first_ceiling)
+    watched = select(stopping.watch == Watch.EPOCH_LOSS.value, loss, measured)
+    observe(stopping, watched, stopping.watch != Watch.SCORE.value)
 
 
-def observe(stopping: Any, watched: float) -> None:
-    """Takes the last epoch's figure, of which lower is better."""
+def observe(stopping: Any, watched: Any, counts: Any = True) -> None:
+    """Takes the last epoch's figure, of which lower is better, if it `counts`."""
     gain = stopping.best - watched
-    if gain > 0:
-        stopping.best, stopping.best_epoch = watched, stopping.epochs
-        stopping.best_slot, stopping.before_best_slot = stopping.latest_slot, stopping.previous_slot
-    stopping.stale = 0 if gain >= stopping.tolerance else stopping.stale + 1
-    if 0 < stopping.patience <= stopping.stale:
-        stopping.verdict = Verdict.STOPPED.value
+    is_best = counts & (gain > 0)
+    stopping.best = select(is_best, watched, stopping.best)
+    stopping.best_epoch = select(is_best, stopping.epochs, stopping.best_epoch)
+    stopping.best_slot = select(is_best, stopping.latest_slot, stopping.best_slot)
+    stopping.before_best_slot = select(is_best, stopping.previous_slot, stopping.before_best_slot)
+    stopping.stale = select(counts, select(gain >= stopping.tolerance, 0, stopping.stale + 1), stopping.stale)
+    is_spent = counts & (stopping.patience > 0) & (stopping.patience <= stopping.stale)
+    stopping.verdict = select(is_spent, Verdict.STOPPED.value, stopping.verdict)

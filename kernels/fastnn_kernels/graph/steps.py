@@ -21,6 +21,7 @@ class Rule(NamedTuple):
     betas: tuple[float, float] = (0.0, 0.0)  # of moments that need debiasing
     weight_decay: float = 0.0
     ridge: float = 0.0  # adds ridge / (the batch's rows) to the l2 of every parameter that decays
+    clip_norm: float = 0.0  # if above 0, the most that the norm of the whole gradient may be
 
 
 class Targets(Source):

@@ -9,7 +9,7 @@ to emit.
 from .bridge import kernel
 from .control import Variable, cases, either, loop_while, span, when
 from .memory import Pointer, stack_array
-from .value import Value, builder, constant, llvm_call
+from .value import Value, builder, constant, emitting, llvm_call
 
 __all__ = [
     "Pointer",
@@ -19,6 +19,7 @@ __all__ = [
     "cases",
     "constant",
     "either",
+    "emitting",
     "kernel",
     "llvm_call",
     "loop_while",

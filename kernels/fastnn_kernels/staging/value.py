@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,6 +39,16 @@ _COMPARISONS: dict[np.ufunc, str] = {
     np.equal: "==",
     np.not_equal: "!=",
 }
+
+
+@contextlib.contextmanager
+def emitting(function: ir.Function) -> Iterator[None]:
+    """Staged code in this context becomes the body of `function`."""
+    token = BUILDER.set(ir.IRBuilder(function.append_basic_block()))
+    try:
+        yield
+    finally:
+        BUILDER.reset(token)
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
