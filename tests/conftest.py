@@ -23,13 +23,6 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_generate_tests(metafunc):
-    if metafunc.config.getoption("--cuda") and metafunc.module.__name__ == "test_conformance":
-        metafunc.fixturenames.append("cuda_method")
-    if "cuda_method" in metafunc.fixturenames:
-        metafunc.parametrize("cuda_method", CUDA_METHODS, indirect=True)
-
-
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--cuda"):
         items[:] = [item for item in items if not item.get_closest_marker("cuda")]
@@ -77,7 +70,7 @@ def tune(monkeypatch):
     return lambda **changes: monkeypatch.setattr(engine, "TUNING", engine.TUNING._replace(**changes))
 
 
-@pytest.fixture
+@pytest.fixture(params=CUDA_METHODS)
 def cuda_method(request, tune):
     tune(**CUDA_METHODS[request.param])
     return request.param

@@ -18,6 +18,7 @@ from fastnn_kernels.cpu.schedule import batching
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
 DEVICE = os.environ.get("FASTNN_TESTED_DEVICE", "cpu")  # conftest.py sets it
+pytestmark = [pytest.mark.usefixtures("cuda_method")] if DEVICE == "cuda" else []
 GENTLE = SGD(0.02, momentum=0.5)
 
 

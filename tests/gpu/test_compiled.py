@@ -123,7 +123,7 @@ def test_a_kernel_is_no_larger_for_a_deeper_or_a_wider_network():
 def test_a_spill_and_a_promoted_number_would_be_caught():
     def hoard(block, address, turns):
         memory = block.memory(address, np.float32)
-        totals = [Variable(read(memory, index)) for index in range(100)]
+        totals = [Variable(read(memory, index)) for index in range(150)]
         for turn in span(turns.astype(np.int64)):
             for total in totals:
                 total.value *= read(memory, turn)

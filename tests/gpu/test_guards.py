@@ -18,6 +18,7 @@ from fastnn_kernels.cuda.twin import Twin
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not TWIN, reason="these would corrupt a real GPU's memory")]
 CONFORMANCE = Path(__file__).parents[1] / "test_conformance.py"
+SIGNS = ("a race", "Not equal to", "outside a buffer", "the loss reached nan", "Segmentation fault")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,8 @@ def test_a_kernel_without_it_fails_conformance(module, guard, without, case, tmp
     command = [sys.executable, "-m", "pytest", "-q", "--cuda", "-p", "no:cacheprovider"]
     test = f"{CONFORMANCE}::test_layers[{case}-float32]"
     done = subprocess.run([*command, test], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
-    assert any(sign in done.stdout + done.stderr for sign in ("a race", "Not equal to", "outside a", "Segmentation"))
+    output = done.stdout + done.stderr
+    assert any(sign in output for sign in SIGNS), output
 
 
 def test_a_missing_barrier_shows_only_in_one_order():

@@ -115,7 +115,9 @@ class Block:
 
 class GpuBlock(Block):
     def phase(self) -> Iterator[Any]:
-        self.thread = special_register("tid")
+        # Read afresh, or the compiler would keep every phase's addresses in registers all through a loop of steps.
+        fresh = builder().asm(ir.FunctionType(ir.IntType(32), []), "mov.u32 $0, %tid.x;", "=r", [], side_effect=True)
+        self.thread = Value(fresh, np.int32) & (self.threads - 1)  # which says how large it can be
         yield self.thread
         llvm_call("llvm.nvvm.barrier0", ir.VoidType())
 

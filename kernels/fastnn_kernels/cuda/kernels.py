@@ -53,12 +53,12 @@ def stage_kernels(schedule: StepSchedule, traversal: str) -> dict[Any, Kernel]:
         else:
             KINDS[type(stage)].emit(stage, step)
 
-    threads, shared_bytes = schedule.geometry.threads, schedule.shared_size * schedule.dtype.itemsize
-    return {
-        stage: Kernel(f"{traversal}_{type(stage).__name__}", functools.partial(emit, stage), threads, shared_bytes)
-        for stage in schedule.stages
-        if not isinstance(stage, BlasStage)
-    }
+    def kernel(stage: Any) -> Kernel:
+        name, geometry = f"{traversal}_{type(stage).__name__}", schedule.geometry
+        shared_size = schedule.shared_size if isinstance(stage, RowStage) else geometry.partials_size
+        return Kernel(name, functools.partial(emit, stage), geometry.threads, shared_size * schedule.dtype.itemsize)
+
+    return {stage: kernel(stage) for stage in schedule.stages if not isinstance(stage, BlasStage)}
 
 
 class EpochKernels(NamedTuple):
