@@ -22,6 +22,7 @@ from fastnn_kernels.cuda.device import Buffer
 from fastnn_kernels.cuda.devices import device_at, require_devices
 from fastnn_kernels.cuda.kernels import fit_kernel
 from fastnn_kernels.cuda.tables import DeviceTable
+from fastnn_kernels.graph.operations import Normalize
 from fastnn_kernels.graph.steps import Rule
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
@@ -127,6 +128,34 @@ def test_little_shared_memory_small_kernels_and_little_scratch(monkeypatch, tune
         return classifier(*layers, optimizer=SGD(0.1, 0.5), batch_size=21, dtype="float64", device=device)
 
     assert_fits_as_the_reference(make, *examples(200, 3, 3, "cross_entropy"), epochs=2, validation=0.5)
+
+
+@pytest.mark.usefixtures("cuda_method")
+@pytest.mark.parametrize("validation", [None, 0.2])
+def test_batch_norm_is_calibrated_in_batches(validation, monkeypatch):
+    monkeypatch.setattr(traversal, "MOST_SCRATCH", 200)
+
+    def make(device):
+        return classifier(*BODIES["batch norm"], optimizer=SGD(0.1), batch_size=30, dtype="float64", device=device)
+
+    assert_fits_as_the_reference(make, *examples(101, 3, 3, "cross_entropy"), epochs=2, validation=validation)
+
+
+def test_frozen_batch_norm_and_a_parameter_without_an_update():
+    """No layer gives these graphs, so this one makes its own."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(BatchNorm):
+        def forward(self, x, scope):
+            starts = {"gain": 2, "shift": 1, "mean": 0.5, "variance": 3}
+            parameters = [scope.parameter(name, x.width, start=start, rate=0) for name, start in starts.items()]
+            return scope(Normalize(x, None, *parameters, self.epsilon))
+
+    def make(device):
+        layers = Dense(5, "tanh"), Frozen(), Dense(4, trainable=False)
+        return classifier(*layers, batch_size=6, dtype="float64", device=device)
+
+    assert_fits_as_the_reference(make, X, y, epochs=2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from ..formulas import normalization, updates
 from ..graph import operations as ops
 from ..graph import steps
-from ..graph.tensors import Operation, Tensor
+from ..graph.tensors import Mode, Operation, Tensor
 from ..staging import when
 from .block import QUAD, int32, loop, quads
 from .lowering import ClippedUpdate, StoredGradient
@@ -42,14 +42,23 @@ def tilings(stage: ColumnStage, schedule: StepSchedule) -> list[Tiling]:
     """Tasks are as square as they can be, which loads the least."""
     shapes = [op.parameter.shape if hasattr(op, "parameter") else (y.width,) for y, op in stage.operations]
     grids = [(QUAD, *map(quads, shape)) if len(shape) == 2 else (1, 1, quads(*shape)) for shape in shapes]
+    threads = schedule.geometry.threads
     if schedule.geometry.alone:
         return [Tiling(height, down, across, down, across) for height, down, across in grids]
-    share = ceiling(sum(down * across for _, down, across in grids), schedule.tuning.update_blocks)
-    items, made = min(max(LEAST_ITEMS, power_of_two(share)), schedule.geometry.threads), []
-    for height, down, across in grids:
-        task_across = min(across, 1 << items.bit_length() // 2 if height > 1 else LEAST_ITEMS)
+    # Small tasks leave threads to share a sum over the batch. Where there is no such sum, each thread has an item.
+    sums = [_has_sum(op, schedule) for _, op in stage.operations]
+    summed = sum(down * across for (_, down, across), has_sum in zip(grids, sums, strict=True) if has_sum)
+    share, made = max(LEAST_ITEMS, power_of_two(ceiling(summed, schedule.tuning.update_blocks))), []
+    for (height, down, across), has_sum in zip(grids, sums, strict=True):
+        items = min(share if height > 1 else LEAST_ITEMS, threads) if has_sum else threads
+        task_across = min(across, 1 << items.bit_length() // 2 if height > 1 else items)
         made.append(Tiling(height, down, across, min(down, items // task_across), task_across))
     return made
+
+
+def _has_sum(op: Operation, schedule: StepSchedule) -> bool:
+    gradient = schedule.operations[op.slope] if isinstance(op, steps.Update) else None
+    return op.spans_batch or isinstance(gradient, ops.WeightGradient | ops.ColumnSums)
 
 
 class Task:
@@ -124,33 +133,39 @@ def column_sums(op: Operation, result: Tensor, task: Task, updater: Updater) -> 
 def _moments(op: ops.Moments, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
     step = task.step
     x, moments, count = step.tensor(op.x), step.tensor(result), step.real(step.rows)
-    tracks = [each for each in step.schedule.operations.values() if isinstance(each, ops.Track)]
+    tracks = [
+        each for each in step.schedule.operations.values() if isinstance(each, ops.Track) and each.moments == result
+    ]
 
     def gaps(row: Any, column: Any) -> Callable[[Any], list[Any]]:
         origin = x.load(0, column)  # so that a large offset costs no digits
         return lambda example: [x.load(example, column) - origin]
 
     def squares(row: Any, column: Any) -> Callable[[Any], list[Any]]:
-        mean = moments.load(0, column)
+        mean = moments.load(2, column)
         return lambda example: [(gap := x.load(example, column) - mean) * gap]
 
     def keep_mean(row: Any, column: Any, totals: list[Any]) -> None:
-        moments.store(0, column, x.load(0, column) + totals[0] / count)
+        moments.store(2, column, x.load(0, column) + totals[0] / count)
 
-    def keep_variance(row: Any, column: Any, totals: list[Any]) -> None:
-        moments.store(1, column, totals[0] / count)
-        for track in (each for each in tracks if each.moments == result):
+    def keep_both(row: Any, column: Any, totals: list[Any]) -> None:
+        both = [moments.load(2, column), totals[0] / count]
+        if step.schedule.graph.mode == Mode.CALIBRATION:  # they are of all the batches so far
+            share = count / (step.real(step.first) + count)
+            merged = normalization.merged(moments.load(0, column), moments.load(1, column), *both, share)  # type: ignore[call-arg]
+            both = [np.where(step.first == 0, *pair) for pair in zip(both, merged, strict=True)]
+        for index, value in enumerate(both):
+            moments.store(index, column, value)
+        for track in tracks:
             masses, blend = step.parameter(track.mass), step.real(track.blend)
             mass = masses.load(0, column)
-            for index, average in enumerate(map(step.parameter, (track.mean, track.variance))):
-                value, new_mass = normalization.tracked(
-                    average.load(0, column), moments.load(index, column), mass, blend
-                )
-                average.store(0, column, value)
+            for average, value in zip(map(step.parameter, (track.mean, track.variance)), both, strict=True):
+                tracked, new_mass = normalization.tracked(average.load(0, column), value, mass, blend)
+                average.store(0, column, tracked)
             masses.store(0, column, new_mass)
 
     yield task.over_batch(1, gaps, keep_mean)
-    yield task.over_batch(1, squares, keep_variance)
+    yield task.over_batch(1, squares, keep_both)
 
 
 @column_sums.register

@@ -184,8 +184,7 @@ class _EpochLaunches:
             for number in range(rest + 1):
                 training.launch(job, address, number, training.rows_of(replays * steps + number), precision)
             for each in others:
-                for batch in range(each.batches):
-                    each.launch(job, address, batch, each.rows_of(batch))
+                each.launch_all(job, address)
             for kernel, count in ((kernels.collect, blocks), (kernels.decide, 1), (kernels.save, blocks)):
                 device.launch(Launch(kernel, count, address))
 

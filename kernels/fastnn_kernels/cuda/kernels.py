@@ -10,7 +10,7 @@ from ..formulas.stopping import LIVE
 from ..memory import record_dtype
 from ..staging import Variable, loop_while, span, when
 from . import epochs
-from .block import Block, Kernel, int32
+from .block import Block, Kernel, int32, loop
 from .columns import emit_columns, tilings
 from .records import DeviceJob, Fields
 from .rows import emit_rows
@@ -107,10 +107,13 @@ def fit_kernel(*shapes: tuple[str, StepShape]) -> Kernel:
         home, state = block.memory(job.state, training.dtype), state_of(training, block, job)
 
         def traverse(traversal: str, first: Any, stop: Any) -> None:
-            for batch in span(stop, start=first):
-                step = StagedStep(schedules[traversal], block, job, getattr(job, traversal), batch)
-                for stage in step.schedule.stages:
-                    KINDS[type(stage)].emit(stage, step)
+            schedule = schedules[traversal]
+            for sweep in loop(schedule.sweeps) if schedule.sweeps > 1 else [int32(0)]:
+                for batch in span(stop, start=first):
+                    step = StagedStep(schedule, block, job, getattr(job, traversal), batch)
+                    for stage in schedule.stages:
+                        with when(schedule.runs_in(stage, sweep)):
+                            KINDS[type(stage)].emit(stage, step)
 
         if training.geometry.state_size:
             epochs.copy(block, state, home, job.state_size)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..formulas.losses import ELEMENTWISE_LOSSES
 from ..graph import operations as ops
 from ..graph import steps
-from ..graph.tensors import Graph, Operation, Parameter, Tensor
+from ..graph.tensors import Graph, Mode, Operation, Parameter, Tensor
 from .block import QUAD, padded, quads
 from .lowering import ClippedUpdate, RuleShape, StandardizeRowsSlope, StoredGradient, lowered, settings_of
 from .state import StateLayout, is_wide
@@ -22,6 +22,7 @@ PRODUCTS = (ops.Linear, ops.LinearBackward)
 ACROSS_A_ROW = (ops.Softmax, ops.SoftmaxBackward, ops.StandardizeRows, StandardizeRowsSlope)
 GRADIENTS = (ops.WeightGradient, ops.ColumnSums, ops.Row)  # each is emitted with the `Update` that reads it
 ON_PARAMETERS = (steps.Update, steps.Penalize)
+STATISTICS_ROWS = 3  # a result's two, and one to work in
 
 
 class Geometry(NamedTuple):
@@ -97,7 +98,12 @@ class StepSchedule:
                 self._append(result, op)
         self._append_updates()
 
-        # The scratch has two rows for each sum over the batch, and then the batch's rows of each spilled tensor.
+        # Batch norm's statistics of all the rows take a sweep over them for each layer, in batches.
+        self.sweeps = (
+            sum(op.spans_batch for op in self.operations.values()) if self.graph.mode == Mode.CALIBRATION else 1
+        )
+
+        # The scratch has a few rows for each sum over the batch, and then the batch's rows of each spilled tensor.
         self.statistics: dict[Tensor, int] = {}
         self.spilled: dict[Tensor, int] = {}
         self.statistics_size = self.row_size = 0
@@ -109,6 +115,13 @@ class StepSchedule:
         return any(isinstance(op, StoredGradient) for op in self.operations.values()) or bool(
             self.rule and self.rule.clips
         )
+
+    def runs_in(self, stage: Any, sweep: Any) -> Any:
+        """A sweep goes as far as its own statistics, and leaves the earlier ones as they are."""
+        if self.sweeps == 1:
+            return sweep == 0
+        earlier = sum(isinstance(each, ColumnStage) for each in self.stages[: self.stages.index(stage)])
+        return sweep == earlier if isinstance(stage, ColumnStage) else sweep >= earlier
 
     def _append(self, result: Tensor, op: Operation) -> None:
         last = self.stages[-1] if self.stages else None
@@ -175,7 +188,7 @@ class StepSchedule:
         for result, op in self.operations.items():
             if op.spans_batch:
                 self.statistics[result] = self.statistics_size
-                self.statistics_size += 2 * padded(result.width)
+                self.statistics_size += STATISTICS_ROWS * padded(result.width)
 
     def _spill(self, tensor: Tensor) -> None:
         self.spilled[tensor] = self.row_size

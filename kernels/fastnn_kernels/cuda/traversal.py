@@ -1,6 +1,8 @@
 """The host's side of one graph's way through some rows: its memory, its record and its launches."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +21,9 @@ from .tuning import ceiling
 from .update import NORM_BLOCKS
 
 BLOCKS_A_PROCESSOR = 4  # beyond this, a block takes several tasks
-# Rows that need nothing from each other are cut into batches with at most this scratch, and rows × parameters.
+# Outside training, rows are cut into batches with at most this scratch, and rows × parameters.
 MOST_SCRATCH, MOST_WORK = 1 << 24, 1 << 37
+MOST_BLOCK_ROWS = 2048  # of those batches in one block, since hundreds of fits may each have a scratch
 
 
 class DeviceRows(NamedTuple):
@@ -41,7 +44,7 @@ class Traverser:
         self.device, self.name, self.shape, self.schedule = device, name, shape, schedule_for(shape)
         schedule, self.data, self.rows = self.schedule, rows, rows.rows * self.schedule.repeats
         most = max(1, min(MOST_SCRATCH // max(1, schedule.row_size), MOST_WORK // max(1, shape.layout.parameter_size)))
-        most = self.rows if shape.graph.spans_batch else min(most, self.rows)
+        most = min(most, self.rows, MOST_BLOCK_ROWS if shape.geometry.alone else most)
         self.batches, self.batch_rows = cut or (ceiling(self.rows, most), most)
         self.largest = max(self.batch_rows, self.rows_of(self.batches - 1))
         self.capacity = ceiling(self.largest, shape.geometry.rows) * shape.geometry.rows
@@ -73,13 +76,21 @@ class Traverser:
             stage: min(KINDS[type(stage)].tasks(stage, self.schedule, self.largest), most) for stage in self.kernels
         }
 
-    def launch(self, job: Any, address: int, number: int, rows: int, precision: str | None = None) -> None:
+    def launch(
+        self, job: Any, address: int, number: int, rows: int, precision: str | None = None, sweep: int = 0
+    ) -> None:
         """One batch of `rows`, for the `job` that is at `address` on the device."""
-        for stage in self.schedule.stages:
+        for stage in (stage for stage in self.schedule.stages if self.schedule.runs_in(stage, sweep)):
             if isinstance(stage, BlasStage):
                 self.device.gemm(self._gemm(stage, job, rows, precision))
             else:
                 self.device.launch(Launch(self.kernels[stage], self.blocks[stage], address, number))
+
+    def launch_all(self, job: Any, address: int, between: Callable[[], Any] = lambda: None) -> None:
+        for turn, (sweep, batch) in enumerate(itertools.product(range(self.schedule.sweeps), range(self.batches))):
+            if turn:
+                between()
+            self.launch(job, address, batch, self.rows_of(batch), sweep=sweep)
 
     def _gemm(self, stage: BlasStage, job: Any, rows: int, precision: str | None) -> Gemm:
         """It includes the padding, which therefore stays zero."""
@@ -119,10 +130,7 @@ def traverse_once(device: Device, name: str, shape: StepShape, rows: DeviceRows,
     job.totals = results.address
     record = Buffer.of(device, job_bytes(job))
     device.load([*traverser.kernels.values(), collect])
-    for batch in range(traverser.batches):
-        if batch:
-            record.read(1)  # waits, so that Ctrl-C finds little in the queue
-        traverser.launch(job, record.address, batch, traverser.rows_of(batch))
+    traverser.launch_all(job, record.address, lambda: record.read(1))  # waits, so that Ctrl-C finds little queued
     device.launch(Launch(collect, blocks, record.address))
     with np.errstate(all="ignore"):
         return float(Totals(*results.read().reshape(blocks, totals).sum(0)).measuring)
