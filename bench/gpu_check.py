@@ -15,23 +15,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-SANITIZED = [
-    "--cuda",
-    "tests/test_conformance.py",
-    "-k",
-    "test_layers and float32 and 15 and (norm or inside or narrow)",
-]
+SANITIZED = ["--cuda", "tests/test_conformance.py", "-k", "test_layers and float32 and 15 and (residual or narrow)"]
 
 
 def steps():
     """Each with its limit in seconds. They add up to less than eight minutes."""
-    workers = ["-n", "6", "-p", "no:benchmark"] if find_spec("xdist") else []
-    yield "backend", 90, [*PYTEST, "--cuda", "tests/gpu/test_backend.py"]
-    yield "conformance", 90, [*PYTEST, "--cuda", "tests/test_conformance.py", *workers]
+    workers = ["-n", str(min(12, os.cpu_count())), "-p", "no:benchmark"] if find_spec("xdist") else []
+    yield "backend", 45, [*PYTEST, "--cuda", "tests/gpu/test_backend.py", *workers]
+    yield "conformance", 105, [*PYTEST, "--cuda", "tests/test_conformance.py", *workers]
     for tool in ("memcheck", "racecheck"):
         sanitizer = shutil.which("compute-sanitizer")
-        yield tool, 45, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, *SANITIZED]
-    yield "benchmark", 190, [*PYTEST, "bench/test_gpu.py", "--benchmark-quiet", "-W", "default"]
+        yield tool, 25, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, *SANITIZED]
+    yield "benchmark", 180, [*PYTEST, "bench/test_gpu.py", "--benchmark-quiet", "-W", "default"]
+    yield "tuning", 90, [sys.executable, "bench/gpu_tuning.py"]
 
 
 def run(command, seconds):
@@ -63,7 +59,7 @@ def main(wheels=None):
                 print(f"--- {name}\n{output[-4000:]}", flush=True)
             counts = [line for line in output.splitlines() if " passed" in line or " failed" in line]
             rows.append((name, outcome, f"{time.monotonic() - began:.0f} s", counts[-1] if counts else ""))
-            figures = "".join(output.partition("Medians.")[1:])
+            figures += output if name == "tuning" else "".join(output.partition("Medians.")[1:])
     print(figures, *("{:12} {:10} {:>6}  {}".format(*row) for row in rows), sep="\n")
     return any(outcome.isupper() for _, outcome, *_ in rows)
 

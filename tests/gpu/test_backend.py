@@ -238,6 +238,16 @@ def test_more_epochs_move_no_more_between_host_and_device(calls):
     assert counts[0] == counts[1]
 
 
+@pytest.mark.parametrize("searches", [False, True])
+def test_a_table_is_uploaded_once_in_a_call(searches, calls):
+    writes = calls("write")
+    if searches:
+        fastnn.cross_validate(small(), X, y, folds=4, epochs=1)
+    else:
+        small().fit(X, y, epochs=1, validation=0.3)
+    assert sum(data.shape == X.shape for _, data in writes) == 1
+
+
 def test_an_array_that_changed_between_calls_is_uploaded_again():
     trainer, table = small(), X.copy()
     trainer.fit(table, y, epochs=1)

@@ -37,9 +37,7 @@ def kernels_of(layers, inputs, batch, capability, loss="cross_entropy", rule=Non
     prediction = steps.inference(architecture.inference, architecture.inference.output, None, labels)
     shapes = {"training": method.in_stages(training, rule, batch), "measuring": method.in_stages(prediction)}
     kernels = [kernel for name, x in shapes.items() for kernel in stage_kernels(schedule_for(x), name).values()]
-    if batch * method.layout.parameter_size <= Tuning().search_work and (
-        alone := method.in_one_block(training, rule, batch)
-    ):
+    if method.layout.step_work(batch) <= Tuning().search_work and (alone := method.in_one_block(training, rule, batch)):
         following = {"calibration": architecture.calibration and architecture.calibration.pruned()}
         following["measuring"] = steps.measurement(architecture.inference, objective, labels)
         beside = [(name, method.beside(alone, graph)) for name, graph in following.items() if graph]
@@ -106,8 +104,8 @@ def test_a_benchmark_network_moves_whole_quads(inputs, sizes, batch):
 def test_the_kernels_that_serve_every_network(capability):
     single, double = np.dtype(np.float32), np.dtype(np.float64)
     kernels = [*epoch_kernels(single, Tuning().stage_threads), *epoch_kernels(double, Tuning().stage_threads)]
-    kernels += [tables.table_kernel(tables._convert, np.dtype(np.uint8), single, False)]
-    kernels += [tables.table_kernel(tables._convert, single, double, True), tables.table_kernel(tables._survey, single)]
+    kernels += [tables.table_kernel(tables.convert, np.dtype(np.uint8), single, False)]
+    kernels += [tables.table_kernel(tables.convert, single, double, True), tables.table_kernel(tables.survey, single)]
     for kernel in kernels:
         checked_ptx(kernel, capability)
 

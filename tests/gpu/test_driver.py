@@ -7,6 +7,7 @@ the driver's documentation says. It cannot show what a real driver does.
 import collections
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import types
@@ -221,6 +222,17 @@ def test_small_buffers_are_reused_and_others_freed(stand_in):
         assert (address in stand_in.objects) == kept
         with device:
             assert not kept or Buffer(device, size, np.uint8).address == address
+
+
+def test_a_fit_gives_its_large_buffers_back_when_it_ends(stand_in, monkeypatch):
+    monkeypatch.setattr(engine, "device_at", functools.cache(gpu.Gpu))
+    gc.disable()
+    try:
+        classifier(batch_size=None, device="cuda").fit(*examples(9000, 40, 3, "cross_entropy"), epochs=1)
+    finally:
+        gc.enable()
+    assert stand_in.calls["cuMemFree"]
+    assert max(x.size for x in stand_in.objects.values() if isinstance(x, Buffer)) <= gpu.LARGEST_POOLED
 
 
 def test_an_old_driver_or_gpu_gets_advice(stand_in):

@@ -37,12 +37,13 @@ class Uploads:
     def __init__(self, is_search: bool = False) -> None:
         self.is_search = is_search
         self._copies: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._kept = weakref.WeakKeyDictionary[Any, list[Any]]()  # what must last as long as each copy
         self._devices: set[Device] = set()
 
     def get(self, device: Device, array: Any, variant: Hashable, make: Callable[[], Any]) -> Any:
         if (copy := self._copies.get(key := (device, id(array), variant))) is None:
             copy = self._copies[key] = make()
-            vars(copy).setdefault("originals", []).append(array)  # so that its id is not reused
+            self._kept.setdefault(copy, []).append(array)  # so that its id is not reused
             self._devices.add(device)
         return copy
 
@@ -50,16 +51,21 @@ class Uploads:
         return self.get(device, array, dtype, lambda: Buffer.of(device, array.astype(dtype)))
 
     def table(self, device: Device, array: Any, dtype: np.dtype, scaling: Scaling | None) -> DeviceTable:
-        if not isinstance(array, DeviceFeatures):
-            raw = self.get(device, array, "raw", lambda: DeviceTable.uploaded(device, array))
-        elif (raw := array.table).device is not device:
-            theirs, ours = (f"cuda:{each.ordinal}" for each in (raw.device, device))
-            raise ValueError(f'X is on {theirs}, but the work is on {ours}: use device="{theirs}", or move X')
+        if isinstance(array, DeviceFeatures):
+            if array.table.device is not device:
+                theirs, ours = (f"cuda:{each.ordinal}" for each in (array.table.device, device))
+                raise ValueError(f'X is on {theirs}, but the work is on {ours}: use device="{theirs}", or move X')
+            if scaling is None and array.table.is_readable_as(dtype):
+                return array.table
 
         def converted() -> DeviceTable:
+            is_there = isinstance(array, DeviceFeatures)
+            raw = (
+                array.table if is_there else self.get(device, array, "raw", lambda: DeviceTable.uploaded(device, array))
+            )
             table = raw.converted(dtype, scaling)
             if self.is_search and table is not raw:
-                vars(table)["raw"] = raw  # which other folds will scale in their own way
+                self._kept[table] = [raw]  # which other folds will scale in their own way
             return table
 
         return self.get(device, array, (dtype, scaling and b"".join(part.tobytes() for part in scaling)), converted)
@@ -143,7 +149,8 @@ class Session:
         graph, rule = _training_step(architecture.training, plan.objective, self.has_labels), RuleShape.of(plan.rule)
         rows, size = plan.largest_batch(self.rows), method.layout.parameter_size
         suits_a_block = (
-            rows * size <= (method.tuning.search_work if self.uploads.is_search else method.tuning.lone_work)
+            method.layout.step_work(rows)
+            <= (method.tuning.search_work if self.uploads.is_search else method.tuning.lone_work)
             and size * sum(session.rows for _, session in following.values()) <= MOST_FOLLOWING_WORK
         )
         alone = method.in_one_block(graph, rule, rows) if suits_a_block else None

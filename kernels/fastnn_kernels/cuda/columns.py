@@ -80,7 +80,7 @@ class Task:
 
         def partial(row: Any, column: Any, part: Any) -> list[Any]:
             totals, terms_of = zero_quads(height, step.dtype), terms(row, column)
-            for example in loop(step.rows, slices, start=part, unroll=step.tuning.unroll):
+            for example in loop(step.rows, slices, start=part, unroll=step.unroll):
                 for total, term in zip(totals, terms_of(example), strict=True):
                     total.value += term
             return [total.value for total in totals]

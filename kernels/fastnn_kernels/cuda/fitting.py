@@ -55,9 +55,7 @@ class DeviceFit:
     def step_seconds(self) -> float:
         """By estimate, with its share of what follows an epoch."""
         rows = sum(each.rows for each in self.traversers) / self.training.batches
-        return STEP_SECONDS + rows * self.training.shape.layout.parameter_size / (
-            BLOCK_SPEED if self.kernel else GPU_SPEED
-        )
+        return STEP_SECONDS + self.training.shape.layout.step_work(rows) / (BLOCK_SPEED if self.kernel else GPU_SPEED)
 
     def job(self, request: "EpochRequest", numbers: "_Numbers", positions: int, losses: int) -> Any:
         job, is_ordered = structure(DeviceJob).from_buffer_copy(self.template), request.shuffle is not False

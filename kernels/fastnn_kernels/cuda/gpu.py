@@ -1,5 +1,6 @@
 """A real GPU: its memory, launches and graphs. Every call into the driver is here."""
 
+import contextlib
 import ctypes
 import functools
 import weakref
@@ -48,7 +49,6 @@ class Gpu(Device):
         super().__init__(ordinal, limits)
         self._context, self._depth = _checked(driver.cuDevicePrimaryCtxRetain(handle)), 0
         self._pool, self._pooled_bytes = defaultdict[int, list[int]](list), 0
-        # Finalizers run in any thread and at any time, even while a graph is being recorded. So they only queue.
         self._garbage = deque[Callable[[], Any]]()
         with self:
             self._stream = _new_stream()
@@ -89,10 +89,10 @@ class Gpu(Device):
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._depth -= 1
-            if not self._depth:
+            if self._depth == 1:
                 self._take_out_garbage()
         finally:
+            self._depth -= 1
             super().__exit__()
             driver.cuCtxPopCurrent()
 
@@ -179,7 +179,18 @@ class Gpu(Device):
             driver.cuMemFree(address)
 
     def _when_gone(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
-        weakref.finalize(owner, self._garbage.append, functools.partial(release, *arguments))
+        weakref.finalize(owner, self._discard, functools.partial(release, *arguments))
+
+    def _discard(self, release: Callable[[], Any]) -> None:
+        """This runs in any thread and at any time. While the device is in use, even by this thread, it only queues."""
+        self._garbage.append(release)
+        if self.lock.acquire(False):
+            try:
+                if not self._depth:
+                    with contextlib.suppress(RuntimeError), self:  # the driver may be gone, as it is after a fork
+                        pass
+            finally:
+                self.lock.release()
 
     def _take_out_garbage(self) -> None:
         while self._garbage:

@@ -117,14 +117,14 @@ class RowProduct:
             for number, total in enumerate(totals):
                 factor, value = factors.load(number * self.down), total.value
                 for lane, line in enumerate(lines):
-                    value = value + factor.shuffle([lane] * QUAD) * line
+                    value = value.plus_product(factor.shuffle([lane] * QUAD), line)
                 total.value = value
 
         if self.held:
             for turn, lines in enumerate(self.held(part * self.items + item)):
                 add(turn * stride, lines)
         else:
-            for depth in loop(turns * stride, stride, unroll=self.step.tuning.unroll):
+            for depth in loop(turns * stride, stride, unroll=self.step.unroll):
                 add(depth, _lines(right.at(depth, 0)))
         if rest:
             with when(np.less(part, rest)):

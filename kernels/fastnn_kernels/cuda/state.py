@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ..formulas.updates import RULES, moment_count
 from ..graph.layout import Segment
 from ..graph.operations import Linear
 from ..graph.tensors import Graph, Parameter
@@ -12,7 +13,8 @@ from .block import QUAD, padded
 from .lowering import KEPT_GRAPHS
 from .tuning import Tuning
 
-MOST_MOMENTS = 2
+MOST_MOMENTS = max(map(moment_count, RULES.values()))
+UPDATE_ROWS = 16  # that an update costs as much as
 
 
 def is_wide(parameter: Parameter, tuning: Tuning) -> bool:
@@ -56,6 +58,10 @@ class StateLayout:
     def size_with(self, moments: int) -> int:
         """Which is also where the next moment starts."""
         return self.size + moments * self.parameter_size
+
+    def step_work(self, rows: float) -> float:
+        """In rows × parameters."""
+        return (rows + UPDATE_ROWS) * self.parameter_size
 
     def packed(self, parameters: np.ndarray, moments: Iterable[np.ndarray] = ()) -> np.ndarray:
         """From buffers in the host's layout."""

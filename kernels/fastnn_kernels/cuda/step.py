@@ -17,6 +17,7 @@ class StagedStep:
     def __init__(self, schedule: StepSchedule, block: Block, job: Any, traversal: Any, batch: Any) -> None:
         self.schedule, self.block, self.job, self.traversal = schedule, block, job, traversal
         self.geometry, self.tuning, self.dtype = schedule.geometry, schedule.tuning, schedule.dtype
+        self.unroll = self.tuning.unroll * 4 // self.dtype.itemsize
         self.batch = batch.astype(np.int64)
         self.first = self.batch * traversal.batch_rows  # the position of the batch's first row
         is_last = self.batch + 1 == traversal.batches

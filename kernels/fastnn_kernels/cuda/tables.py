@@ -34,7 +34,7 @@ def _element(block: Block, job: Any, dtype: np.dtype, row: Any, column: Any) -> 
     return read(block.memory(job.table, dtype), row * job.row_step + column * job.column_step).astype(np.float64)
 
 
-def _convert(block: Block, job: Any, source: np.dtype, target: np.dtype, undo: bool) -> None:
+def convert(block: Block, job: Any, source: np.dtype, target: np.dtype, undo: bool) -> None:
     for index in block.spread(job.rows * job.columns):
         column = index % job.columns
         value = Variable(_element(block, job, source, index // job.columns, column))
@@ -44,7 +44,7 @@ def _convert(block: Block, job: Any, source: np.dtype, target: np.dtype, undo: b
         block.memory(job.target, target)[index] = value.value.astype(target)
 
 
-def _survey(block: Block, job: Any, source: np.dtype) -> None:
+def survey(block: Block, job: Any, source: np.dtype) -> None:
     """For each of `parts` of each column: its first row's value, the sum and squares about that, and its extremes."""
 
     def value_at(position: Any, column: Any) -> Any:
@@ -72,7 +72,7 @@ def table_kernel(emit: Callable[..., None], *variant: Any) -> Kernel:
         for _ in block.phase():
             emit(block, Fields.at(block, address, TableJob), *variant)
 
-    return Kernel(emit.__name__.strip("_"), body, THREADS)
+    return Kernel(emit.__name__, body, THREADS)
 
 
 class DeviceTable:
@@ -119,6 +119,10 @@ class DeviceTable:
     def _is_dense(self) -> bool:
         return self.steps == (self.shape[1], 1)
 
+    def is_readable_as(self, dtype: np.dtype) -> bool:
+        """By a network's kernels, with no copy."""
+        return self.dtype == dtype and self._is_dense and self.address % ALIGNMENT == 0
+
     def copy_to_host(self) -> np.ndarray:
         with self.device:
             array, dense = np.empty(self.shape, self.dtype), self.converted(self.dtype, None)
@@ -129,14 +133,14 @@ class DeviceTable:
         self, dtype: np.dtype, scaling: tuple[np.ndarray, ...] | None, *, undo: bool = False
     ) -> "DeviceTable":
         """C-ordered, of `dtype`, and with each column mapped to (x − offset) × factor; or back from that."""
-        if scaling is None and self.dtype == dtype and self._is_dense and self.address % ALIGNMENT == 0:
+        if scaling is None and self.is_readable_as(dtype):
             return self
         rows, columns = self.shape
         with self.device:
             target = Buffer(self.device, rows * columns, dtype, exported=undo)
             numbers = Buffer.of(self.device, np.concatenate(scaling or [[]], dtype=np.float64))
             job = TableJob(self.address, rows, columns, *self.steps, target.address, numbers.address)
-            self._run(table_kernel(_convert, self.dtype, dtype, undo), job, target.size)
+            self._run(table_kernel(convert, self.dtype, dtype, undo), job, target.size)
         return DeviceTable.over(target, rows, columns)
 
     def surveyed(self, subset: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
@@ -147,7 +151,7 @@ class DeviceTable:
             results = Buffer(self.device, 5 * parts * columns, np.float64)
             chosen = Buffer.of(self.device, np.array([] if subset is None else subset, np.int32))
             job = TableJob(self.address, rows, columns, *self.steps, results.address, 0, chosen.address, parts)
-            self._run(table_kernel(_survey, self.dtype), job, parts * columns)
+            self._run(table_kernel(survey, self.dtype), job, parts * columns)
             origins, totals, squares, lows, highs = results.read().reshape(5, parts, columns)
         with np.errstate(all="ignore"):
             gap = totals.sum(0) / rows

@@ -9,11 +9,13 @@ class Limits(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    # Rows × parameters of a step, up to which one block trains a network: for a lone fit, and for one of many.
-    lone_work: int = 1 << 18
+    """Threads come in powers of two. In float64, `fit_threads`, `unroll` and `early_quads` are halved."""
+
+    # The work of a step, up to which one block trains a network: for a lone fit, and for one of many.
+    lone_work: int = 3 << 17
     search_work: int = 1 << 24
     wide_weights: int = 1 << 18  # from which a layer's products go to cuBLAS
-    fit_threads: int = 512  # the most, in a block that has a fit to itself. Half as many in float64
+    fit_threads: int = 512  # the most, in a block that has a fit to itself
     fit_tile_rows: int = 2  # of a thread's tile of a product there. The tile has four columns
     stage_threads: int = 256  # in each block of a launch
     row_blocks: int = 100  # the most blocks that share a batch, until each has `most_rows`

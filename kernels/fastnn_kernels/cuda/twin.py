@@ -73,7 +73,9 @@ def _compiled(source: str) -> tuple[Any, Any]:
     llvm.initialize_native_asmprinter()
     module = llvm.parse_assembly(source)
     module.verify()  # which also finds a value that one phase leaves in a register for another
-    engine = llvm.create_mcjit_compiler(module, llvm.Target.from_default_triple().create_target_machine(opt=0))
+    features = llvm.get_host_cpu_features().flatten()  # so that products fuse their multiply and add, as on a GPU
+    machine = llvm.Target.from_default_triple().create_target_machine(features=features, opt=0)
+    engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(None, *map(np.ctypeslib.as_ctypes_type, ARGUMENTS))
     return prototype(engine.get_function_address("kernel")), engine
