@@ -82,9 +82,9 @@ def settings_of(graph: Graph) -> dict[str, tuple[float, ...]]:
 
 
 @functools.lru_cache(KEPT_GRAPHS)
-def signature_of(graph: Graph) -> Hashable:
-    """All of a graph but those settings."""
-    return graph.dtype, tuple((result, _signature(op)) for result, op in graph.operations.items())
+def signature_of(graph: Graph) -> str:
+    """All of a graph but those settings. As text, which is quick to hash and to compare."""
+    return repr([graph.dtype, *((result, _signature(op)) for result, op in graph.operations.items())])
 
 
 def _signature(item: Any) -> Hashable:

@@ -8,7 +8,7 @@ from ..graph.tensors import Graph
 from .block import QUAD, padded
 from .kernels import KEPT_SHAPES, schedule_for
 from .lowering import RuleShape, signature_of
-from .schedule import Geometry, RowStage, StepShape
+from .schedule import Geometry, StepShape
 from .state import StateLayout, is_wide
 from .tuning import Limits, Tuning, ceiling, power_of_two
 
@@ -55,8 +55,7 @@ class Method(NamedTuple):
         threads = max(min(max(LEAST_FIT_THREADS, power_of_two(tiles)), most), power_of_two(rows))
         geometry = Geometry(threads, rows, self.shared_size, alone=True, whole=whole)
         schedule = schedule_for(self.shape(graph, rule, geometry))
-        phases = sum(len(stage.chains) if isinstance(stage, RowStage) else 1 for stage in schedule.stages)
-        if phases > self.tuning.fit_size:
+        if len(schedule.operations) > self.tuning.fit_size:
             return None
         state_size = self.layout.size_with(moment_count(RULES[rule.formula]))
         fits = schedule.shared_size + state_size <= self.shared_size

@@ -4,7 +4,6 @@ Within a stage, blocks need nothing from each other. So a stage is one launch, o
 to itself, one loop. Most networks have two: rows forward and back, and then the update.
 """
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -45,7 +44,7 @@ class StepShape:
 
     graph: Graph = field(compare=False)
     layout: StateLayout = field(compare=False)
-    signatures: Hashable  # of those two
+    signatures: tuple[str, str]  # of those two
     rule: RuleShape | None
     geometry: Geometry
     tuning: Tuning

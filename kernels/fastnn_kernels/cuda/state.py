@@ -40,7 +40,7 @@ class StateLayout:
         self.capacity = self.size_with(MOST_MOMENTS)
         if self.capacity >= 2**31:
             raise ValueError(f'device="cuda" holds fewer than 2**31 numbers of state, not {self.capacity:,}')
-        self.signature = tuple(self.segments.items()), tuple(self.transposes.items())
+        self.signature = repr((self.segments, self.transposes))
 
     @staticmethod
     @functools.lru_cache(KEPT_GRAPHS)
