@@ -13,7 +13,8 @@ test: lint
 # Needs no GPU: the kernels run in their twin on the CPU, and are compiled for GPUs without being run.
 test-cuda: .venv/.dev
 ifeq ($(shell uname -s),Linux)
-	FASTNN_CUDA_TWIN=1 $(BIN)/pytest -n 2 -p no:benchmark --dist worksteal --cuda tests/test_conformance.py tests/gpu
+	FASTNN_CUDA_TWIN=1 $(BIN)/pytest -n 2 -p no:benchmark --dist worksteal --cuda tests/test_conformance.py tests/gpu \
+		tests/test_functions.py
 else
 	@echo "Leaving out the CUDA checks: the dev extra installs CUDA's compiler only on Linux."
 endif

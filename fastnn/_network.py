@@ -113,15 +113,19 @@ class Network:
         return self._backends[device]
 
     def predict(
-        self, features: Any, output: Tensor | None, device: str, threads: int | None
-    ) -> tuple[np.ndarray, int | None]:
+        self, features: Any, output: Tensor | None, device: str, threads: int | None, keep_on_device: bool = False
+    ) -> tuple[Any, int | None]:
         """For checked features: a tensor, or else the outputs in the user's units; and the first row with a NaN."""
-        if device == "cpu" and output is None:
+        if device == "cpu" and output is None and not keep_on_device:
             predictor = self.predictor = self.predictor or self.backend(device).predictor(self.scalings())
             if (outputs := predictor.predict(features)) is not None:
                 return outputs, None
         data = Dataset(features, feature_scaling=self.scaling("inputs"))
         data, output = (data, output) if output else (self.scaled(data), self.architecture.inference.output)
+        if keep_on_device:
+            table, has_nan = self.backend(device).predict_on_device(data, output)
+            if not has_nan:  # or else the host finds the row
+                return table, None
         outputs, loss = self.backend(device).open(data).infer(output, None, threads)
         return outputs, int(np.isnan(outputs).any(1).argmax()) if np.isnan(loss) else None
 

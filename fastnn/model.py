@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._architecture import Layer, architecture_of
-from ._arguments import count, optional_count, real_dtype
+from ._arguments import count, flag, optional_count, real_dtype
 from ._backends.protocol import Dataset
 from ._data.sparse import is_sparse, sparse_table
 from ._data.tables import check_names, column_names, feature_table, first_where, real_array
@@ -107,18 +107,28 @@ class Sequential(Saved, Exported):
         return self.predict(X)
 
     def predict(
-        self, X: ArrayLike, *, layer: int | None = None, device: str = "cpu", threads: int | None = None
-    ) -> np.ndarray:
-        """The (rows, units) output of the last layer, or of `layers[layer]`."""
+        self,
+        X: ArrayLike,
+        *,
+        layer: int | None = None,
+        device: str = "cpu",
+        threads: int | None = None,
+        keep_on_device: bool = False,
+    ) -> Any:
+        """The (rows, units) output of the last layer, or of `layers[layer]`.
+
+        With `keep_on_device` it stays on the GPU, as an array with `__cuda_array_interface__`.
+        """
         network = self.network
         if network is not None and (predictor := network.predictor) is not None and layer is None and device == "cpu":
             unlimited = threads is None or (type(threads) is int and threads > 0)
-            if unlimited and (outputs := predictor.predict(X)) is not None:
+            if unlimited and not keep_on_device and (outputs := predictor.predict(X)) is not None:
                 return outputs
 
         (features, network), last = checked_features(self, X, "X"), len(self._layers) - 1
         output = None if layer is None or self._position(layer) == last else network.architecture.taps[layer]
-        outputs, spoilt_row = network.predict(features, output, device, optional_count("threads", threads))
+        threads, keep_on_device = optional_count("threads", threads), flag("keep_on_device", keep_on_device)
+        outputs, spoilt_row = network.predict(features, output, device, threads, keep_on_device)
         if spoilt_row is not None:
             raise ValueError(f"X[{spoilt_row}] overflows {self._dtype} inside the network, which gives NaN")
         self.network = network

@@ -34,6 +34,7 @@ OPTIMIZERS = [
     SGD(fastnn.StepDecay(0.1, 3, 0.5)),
     SGD(fastnn.ExponentialDecay(0.1, 3, 0.5)),
     Adam(fastnn.WarmUp(fastnn.CosineDecay(0.02, 5, 0.001), 3)),
+    SGD(0.05, momentum=0.5, weight_decay=0.1, clip_norm=0.7),
 ]
 # Each goes before a last dense layer. Together they reach every way that stages can meet.
 BODIES = {

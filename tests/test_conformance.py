@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, TWIN, examples, last_layer
+from expressions import random_activation, random_loss
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
 from fastnn.model import built
 from fastnn_kernels.cpu import program
@@ -68,6 +69,21 @@ def test_loss(loss, batch_size, outputs, dtype):
     weights = np.random.default_rng(1).uniform(0, 2, len(X))
     layers = [Dense(17, "tanh"), last_layer(loss, outputs)]
     assert_follows_reference(layers, loss, X, y, dtype, batch_size, sample_weight=weights)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_own_functions(seed):
+    layers = [Dense(19, random_activation(seed), init="random_uniform"), Dense(outputs := 3 + 4 * seed)]
+    batch_size, dtype = [1, 13, 70][seed % 3], list(TOLERANCES)[seed % 2]
+    X, y = five_batches(batch_size, 5, outputs + 1)
+    optimizer, weights = SGD(0.002, clip_norm=1), np.random.default_rng(1).uniform(0, 2, len(X))
+    assert_follows_reference(layers, random_loss(seed), X, y, dtype, batch_size, optimizer, sample_weight=weights)
+
+
+def test_lbfgs_with_metrics():
+    layers, (X, y) = [Dense(9, "tanh", l2=0.01), BatchNorm(), Dense(2)], examples(40, 3, 2)
+    options = {"validation": 0.25, "monitor": "r2", "patience": 5}
+    assert_follows_reference(layers, "mse", X, y, "float64", None, fastnn.LBFGS(), 4, **options)
 
 
 @both_dtypes

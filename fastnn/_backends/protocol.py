@@ -172,6 +172,10 @@ class Backend:
         """The outputs of `Session.infer` as an array with `__cuda_array_interface__`, and whether one is NaN."""
         raise ValueError('keep_on_device=True needs device="cuda"')
 
+    def apply(self, gradient: np.ndarray, rule: Rule, rates: np.ndarray, state: Any) -> None:
+        """One update, which it does not count, by a gradient that is laid out as the parameters are."""
+        raise NotImplementedError
+
     def current(self) -> np.ndarray:
         """The parameters as they are now, to be read and not kept."""
         return self.parameters

@@ -56,7 +56,7 @@ def flattened(network: Network, gradients: Sequence[Any]) -> np.ndarray:
 
 def apply(state: OptimizerState, gradient: np.ndarray, settings: Settings, tracked: Tracked, device: str) -> None:
     network = state.network
-    backend: Any = network.backend("cpu" if device == "cuda" else device)  # all that it needs is on the host
+    backend = network.backend("cpu" if device.startswith("cuda") else device)  # all that it needs is on the host
     before = network.parameters.copy(), state.buffer.copy()
     state.use(settings.rule.formula)
     backend.apply(gradient, settings.rule, schedules.rates(settings.rate, state.schedule_step, 1), state)

@@ -50,7 +50,7 @@ class LineSearchLoop(Loop):
             if there is None and state.curvature.pairs:  # which may be all that misleads
                 state.curvature.pairs = 0
                 there = self._search(here)
-            parameters[...] = (there or here).parameters
+            parameters[...], state.moments[...] = (there or here).parameters, 0  # a failed trial may have left NaN
             if self.calibrates:
                 self.calibrate(threads)
             measured = self.measure(plan.objective, threads) if self.measuring else 0.0

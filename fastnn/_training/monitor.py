@@ -20,7 +20,7 @@ class Monitor:
     ) -> None:
         from .._scoring import Scorer, named  # which imports scikit-learn
 
-        scorers, watched = named(options.metrics), options.monitor
+        scorers, watched = named(options.metrics or ()), options.monitor
         if watched and watched not in scorers:
             scorers.setdefault(watched := watched.removeprefix("val_"), watched)
         if taken := [name for name in scorers if name == "loss" or name.startswith("val_")]:

@@ -9,6 +9,7 @@ pytest.importorskip("cuda.bindings")
 
 import fastnn
 from cases import ACTIVATIONS, BODIES, LOSSES, OPTIMIZERS, last_layer
+from expressions import random_activation, random_loss
 from fastnn import Adam, Dense
 from fastnn.model import built
 from fastnn.trainer import loss_of
@@ -31,7 +32,12 @@ def kernels_of(layers, inputs, batch, capability, loss="cross_entropy", rule=Non
     """Those that would train it with validation, by either method, and predict."""
     trainer = fastnn.Trainer(fastnn.Sequential(layers, dtype=dtype), loss, "sgd")
     architecture, labels = built(trainer.model, inputs).architecture, loss == "cross_entropy"
-    objective, rule = loss_of(trainer).objective(architecture.outputs), RuleShape.of(rule or Adam().rule())
+    objective, rule = (
+        loss_of(trainer)
+        .bound(architecture.outputs, np.zeros((1, architecture.outputs + 1)))
+        .objective(architecture.outputs),
+        RuleShape.of(rule or Adam().rule()),
+    )
     method = Method(StateLayout.for_training(architecture.training, Tuning()), Tuning(), GPUS[capability])
     training = steps.training_step(architecture.training, objective, labels)
     prediction = steps.inference(architecture.inference, architecture.inference.output, None, labels)
@@ -85,6 +91,17 @@ def test_a_drawn_network(seed, capability):
     for kernel in kernels_of(layers, up_to(2000), up_to(600), capability, loss, rule, dtype):
         ptx = checked_ptx(kernel, capability)
         # A whole fit's kernel also decides when to stop, and that is in float64.
+        assert dtype == "float64" or kernel.name == "whole_fit" or not computes_in_float64(ptx)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_own_functions(seed):
+    def loss(output, y):
+        return (random_loss(seed)(output * np.linspace(1, 2, 7), y)) * 2
+
+    layers, dtype = [Dense(20, random_activation(seed)), Dense(9, "sin"), Dense(7)], ["float32", "float64"][seed % 2]
+    for kernel in kernels_of(layers, 5, 32, capability := list(GPUS)[seed % 3], loss, dtype=dtype):
+        ptx = checked_ptx(kernel, capability)
         assert dtype == "float64" or kernel.name == "whole_fit" or not computes_in_float64(ptx)
 
 

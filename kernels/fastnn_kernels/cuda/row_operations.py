@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..expressions.evaluation import RowLoss
 from ..formulas import configured, elementary, hashing, losses, normalization, operand_names
-from ..formulas.activations import ACTIVATIONS
 from ..graph import operations as ops
 from ..graph import steps
 from ..graph.tensors import Features, Operation, Parameter, Tensor
@@ -158,7 +158,7 @@ def _rescale(op: ops.Rescale, result: Tensor, rows: RowBlock) -> QuadFormula:
 
 def _activation(op: ops.Activate, name: str, x: Value, quad: Quad) -> tuple[Any, Any]:
     """Its value and its slope."""
-    formula, step, operands = ACTIVATIONS[op.formula], quad.step, [x]
+    formula, step, operands = op.function, quad.step, [x]
     if "noise" in operand_names(formula):
         key = step.job.noise_key.astype(np.uint32)
         for counter in (step.job.first_step + step.number, int32(op.stream), quad.rows.top + quad.row):
@@ -260,6 +260,18 @@ def _normalize_backward(op: ops.NormalizeBackward, result: Tensor, rows: RowBloc
     return slope
 
 
+def _scored_by_row(op: steps.Loss, loss: RowLoss, quad: Quad) -> tuple[Any, Any]:
+    """Each of a row's threads takes the whole loss and keeps its own quad's slopes, so none waits for another."""
+    step, slopes = quad.step, Variable(constant([0] * QUAD, quad.step.dtype))
+    row = {name: quad.rows.matrix(x).at(quad.row, 0).data for name, x in (("output", op.x), ("y", op.targets)) if x}
+
+    def add(column: Any, slope: Any) -> None:
+        slopes.value += np.where(lanes(quad.column) == int32(column), slope, 0)
+
+    value = loss.emit(lambda name, column: read(row[name], column), add, step.real(0))
+    return np.where(lanes(quad.column) == 0, value, 0), slopes.value
+
+
 @prepare.register
 def _loss(op: steps.Loss, result: Tensor, rows: RowBlock) -> QuadFormula:
     step, objective = rows.step, op.objective
@@ -269,8 +281,11 @@ def _loss(op: steps.Loss, result: Tensor, rows: RowBlock) -> QuadFormula:
             return quad[op.targets]
         return quad.one_hot(read(step.block.memory(step.traversal.targets, np.int32), quad.table_row))
 
+    scored: Callable[[Quad], tuple[Any, Any]]
     # Each case gives a quad's shares of the loss, and their slopes.
-    if objective.formula == "cross_entropy":
+    if isinstance(objective.formula, RowLoss):
+        scored = functools.partial(_scored_by_row, op, objective.formula)
+    elif objective.formula == "cross_entropy":
         terms = _softmax_terms(op.x, rows)
 
         def scored(quad: Quad) -> tuple[Any, Any]:
@@ -279,7 +294,9 @@ def _loss(op: steps.Loss, result: Tensor, rows: RowBlock) -> QuadFormula:
     else:
 
         def scored(quad: Quad) -> tuple[Any, Any]:
-            formula = configured(losses.ELEMENTWISE_LOSSES[objective.formula], list(map(step.real, objective.settings)))
+            formula = configured(
+                losses.ELEMENTWISE_LOSSES[str(objective.formula)], list(map(step.real, objective.settings))
+            )
             return formula(quad[op.x], target(quad))
 
     def slope(quad: Quad) -> Any:
