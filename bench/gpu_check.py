@@ -20,14 +20,14 @@ SANITIZED = ["--cuda", "tests/test_conformance.py", "-k", "test_layers and float
 
 def steps():
     """Each with its limit in seconds. They add up to less than eight minutes."""
-    workers = ["-n", str(min(12, os.cpu_count())), "-p", "no:benchmark"] if find_spec("xdist") else []
+    workers = ["-n", str(min(16, os.cpu_count())), "-p", "no:benchmark"] if find_spec("xdist") else []
     yield "backend", 45, [*PYTEST, "--cuda", "tests/gpu/test_backend.py", *workers]
-    yield "conformance", 105, [*PYTEST, "--cuda", "tests/test_conformance.py", *workers]
+    yield "conformance", 120, [*PYTEST, "--cuda", "tests/test_conformance.py", *workers]
     for tool in ("memcheck", "racecheck"):
         sanitizer = shutil.which("compute-sanitizer")
         yield tool, 25, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, *SANITIZED]
-    yield "benchmark", 180, [*PYTEST, "bench/test_gpu.py", "--benchmark-quiet", "-W", "default"]
-    yield "tuning", 90, [sys.executable, "bench/gpu_tuning.py"]
+    yield "benchmark", 170, [*PYTEST, "bench/test_gpu.py", "--benchmark-quiet", "-W", "default"]
+    yield "tuning", 85, [sys.executable, "bench/gpu_tuning.py"]
 
 
 def run(command, seconds):

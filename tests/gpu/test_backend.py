@@ -24,6 +24,7 @@ from fastnn_kernels.cuda.kernels import fit_kernel
 from fastnn_kernels.cuda.tables import DeviceTable
 from fastnn_kernels.graph.operations import Normalize
 from fastnn_kernels.graph.steps import Rule
+from fastnn_kernels.graph.tensors import Operation, Tensor
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
 X, y = examples(14, 3, 3, "cross_entropy")
@@ -156,6 +157,19 @@ def test_frozen_batch_norm_and_a_parameter_without_an_update():
         return classifier(*layers, batch_size=6, dtype="float64", device=device)
 
     assert_fits_as_the_reference(make, X, y, epochs=2)
+
+
+def test_an_unknown_operation_is_an_error():
+    @dataclasses.dataclass(frozen=True)
+    class Novel(Operation):
+        x: Tensor
+
+    class NovelLayer(Dropout):
+        def forward(self, x, scope):
+            return scope(Novel(x))
+
+    with pytest.raises(NotImplementedError, match="CUDA has no Novel"):
+        fastnn.Sequential([Dense(2), NovelLayer(0.1)]).predict(X, device="cuda")
 
 
 @dataclasses.dataclass(frozen=True)

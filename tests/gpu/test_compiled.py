@@ -65,7 +65,7 @@ def computes_in_float64(ptx):
 
 
 @each_gpu
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_drawn_network(seed, capability):
     rng = np.random.default_rng([seed, capability])
 
@@ -81,11 +81,11 @@ def test_a_drawn_network(seed, capability):
         *one_of(list(BODIES.values())[:-2]),
         last_layer(loss, up_to(300)),
     ]
-    rule = one_of(OPTIMIZERS).rule()._replace(clip_norm=float(seed == 3))
+    rule = one_of(OPTIMIZERS).rule()._replace(clip_norm=float(seed >= 4))
     for kernel in kernels_of(layers, up_to(2000), up_to(600), capability, loss, rule, dtype):
         ptx = checked_ptx(kernel, capability)
-        # A whole fit's kernel also decides when to stop, and that is in float64.
-        assert dtype == "float64" or kernel.name == "whole_fit" or not computes_in_float64(ptx)
+        # A whole fit's kernel also decides when to stop, and that is in float64, as a gradient's norm is.
+        assert dtype == "float64" or rule.clip_norm or kernel.name == "whole_fit" or not computes_in_float64(ptx)
 
 
 @pytest.mark.parametrize(

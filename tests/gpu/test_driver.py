@@ -5,7 +5,6 @@ the driver's documentation says. It cannot show what a real driver does.
 """
 
 import collections
-import contextlib
 import ctypes
 import functools
 import gc
@@ -34,6 +33,15 @@ NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPush", "cuPointer")
 ALLOWED_IN_A_CAPTURE = ("cuLaunchKernel", "cuStreamEndCapture")
 
 
+@functools.cache
+def has_driver():
+    try:
+        driver.cuDriverGetVersion()
+    except RuntimeError:
+        return False
+    return True
+
+
 class StandIn:
     """Each of its methods is a function of the driver, and returns what follows the status."""
 
@@ -48,8 +56,9 @@ class StandIn:
             return real
 
         def call(*arguments):
-            with contextlib.suppress(RuntimeError):  # it converts its arguments, and then finds no driver
-                real(*arguments)
+            if not has_driver():  # which made-up handles must never reach
+                with pytest.raises(RuntimeError):  # it converts its arguments, and only then finds no driver
+                    real(*arguments)
             assert self.contexts or name.startswith(NEED_NO_CONTEXT), name
             assert self.capture is None or name in ALLOWED_IN_A_CAPTURE, name
             self.calls[name] += 1

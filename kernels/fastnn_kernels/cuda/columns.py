@@ -40,7 +40,8 @@ class Tiling(NamedTuple):
 
 def tilings(stage: ColumnStage, schedule: StepSchedule) -> list[Tiling]:
     """Tasks are as square as they can be, which loads the least."""
-    shapes = [op.parameter.shape if hasattr(op, "parameter") else (y.width,) for y, op in stage.operations]
+    operations: list[Any] = stage.operations
+    shapes = [(y.width,) if op.spans_batch else op.parameter.shape for y, op in operations]
     grids = [(QUAD, *map(quads, shape)) if len(shape) == 2 else (1, 1, quads(*shape)) for shape in shapes]
     threads = schedule.geometry.threads
     if schedule.geometry.alone:

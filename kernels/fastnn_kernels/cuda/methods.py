@@ -12,7 +12,7 @@ from .schedule import Geometry, StepShape
 from .state import StateLayout, is_wide
 from .tuning import Limits, Tuning, ceiling, power_of_two
 
-LEAST_FIT_THREADS = 128
+LEAST_FIT_THREADS, OFF_CHIP_THREADS = 128, 256
 MOST_WHOLE_ROWS = 256  # of a batch that one block takes at once
 FIT_ROWS = 32  # that it takes at a time, otherwise
 INFERENCE_ROWS = 8  # to a block, whatever their number, so that a network's predictions compile once
@@ -58,8 +58,10 @@ class Method(NamedTuple):
         if len(schedule.operations) > self.tuning.fit_size:
             return None
         state_size = self.layout.size_with(moment_count(RULES[rule.formula]))
-        fits = schedule.shared_size + state_size <= self.shared_size
-        return self.shape(graph, rule, geometry._replace(state_size=state_size * fits))
+        if schedule.shared_size + state_size <= self.shared_size:
+            return self.shape(graph, rule, geometry._replace(state_size=state_size))
+        # Addresses in global memory take more registers, which only half as many threads can have.
+        return self.shape(graph, rule, geometry._replace(threads=min(threads, OFF_CHIP_THREADS)))
 
     def beside(self, training: StepShape, graph: Graph) -> StepShape:
         """For what follows an epoch, in the block that trains."""
