@@ -74,7 +74,8 @@ class Scorer:
     def __init__(self, scoring: str | Callable[..., float] | None, X: Any, labels: np.ndarray | None = None) -> None:
         if not (scoring is None or isinstance(scoring, str) or callable(scoring)):
             raise TypeError(f"a scorer is one of scikit-learn's or its name, not {scoring!r}")
-        self._scorer, self._labels = scoring and scores.get_scorer(scoring), labels
+        self._scorer = scoring and scores.check_scoring(scoring=scores.get_scorer(scoring))
+        self._labels = labels
         self._name = scoring if isinstance(scoring, str) else None
         self._X = None if X is None or not callable(scoring) else X.tocsr() if hasattr(X, "tocsr") else as_table(X)
 

@@ -28,6 +28,11 @@ class Function:
     def expression(self) -> Expression:
         return _expression(self.steps, "output" in self.steps)
 
+    @property
+    def tells_columns_apart(self) -> bool:
+        steps = self.expression.steps
+        return any(name == "columns" or (name == "constant" and len(settings) > 1) for name, _, settings in steps)
+
     def __repr__(self) -> str:
         return f"Function({self.name!r})"
 

@@ -48,8 +48,11 @@ class Loss(NamedTuple):
 
     def bound(self, outputs: int, y: np.ndarray) -> "Loss":
         """A loss of the user's own takes the width of y. It classifies if the model and y both hold probabilities."""
-        if not self.is_own:
+        if not isinstance(self.formula, Function):
             return self
+        may_be_labels = self.ending == "softmax" and y.shape[1] == 1 and np.isin(y, range(outputs)).all()
+        if may_be_labels and not self.formula.tells_columns_apart:
+            raise ValueError("y is one column of labels, but this loss needs one-hot rows: give np.eye(classes)[y]")
         task = {"sigmoid": Task.BINARY, "softmax": Task.MULTICLASS}.get(self.ending)
         classifies = task and y.shape[1] == outputs and ((y == 0) | (y == 1)).all()
         classifies = classifies and (task == Task.BINARY or (y.sum(1) == 1).all())

@@ -39,7 +39,8 @@ class Trainer(Saved):
 
     `batch_size=1` is per-sample descent, and None takes all rows at once. `device` is "cpu", "cuda", or
     "numpy" for the reference. `threads` is the most that may be used; results do not depend on it.
-    `precision="bfloat16"` rounds the factors of large layers' products in training, for speed.
+    `precision="bfloat16"` rounds the factors of large layers' products in training, for speed;
+    CUDA also has "tf32".
     `shuffle="blocks"` suits a file that is larger than memory. With an mpi4py `comm`, each rank passes its own rows.
     These attributes may be changed between calls; and but for `loss`, `device` and `threads`, by a callback.
 

@@ -152,6 +152,38 @@ def test_a_loss_on_probabilities_and_labels_classifies():
     assert trainer.evaluate(X, X[:, 0] > 0)["accuracy"] > 0.95
 
 
+def _through_a_view(output, y):
+    first = (errors := output - y)[:, 0]
+    first *= 10
+    return errors**2
+
+
+@pytest.mark.parametrize(
+    ("loss", "at", "slopes"),
+    [
+        (lambda z, y: z ** np.array([2, 3]), [-3, -2], [-3, 6]),
+        (lambda z, y: 1 / (1 + np.exp(-z)) + z / (1 + np.exp(-z)), [-100, 100], [0, 0.5]),
+        (lambda z, y: np.sqrt(((z - y) ** 2).sum(1)), [0, 0], [0, 0]),
+        (lambda z, y: np.maximum(z, 0) - z * y + np.log1p(np.exp(-abs(z))), [0, 0], [0.25, 0.25]),
+        (lambda z, y: z * (np.where(z > 0, True, False) + (z > 1)), [2, -1], [0.5, 0]),
+    ],
+)
+def test_gradients_at_the_edges(loss, at, slopes):
+    for device in DEVICES:
+        trainer = regressor(Dense(2, bias=False), loss=loss, device=device)
+        trainer.model.set_weights([[at]])
+        np.testing.assert_allclose(trainer.gradients([[1]], [[0, 0]])[0][0], slopes, 1e-6, 1e-30)
+
+
+def test_losses_that_would_not_mean_what_they_seem_are_refused():
+    with pytest.raises(TypeError, match="in place"):
+        regressor(loss=_through_a_view)
+    X, labels = examples(20, 2, 3, "cross_entropy")
+    with pytest.raises(ValueError, match="one-hot"):
+        regressor(Dense(3, "softmax"), loss=lambda p, y: -(y * np.log(p)).sum(1)).fit(X, labels, epochs=1)
+    regressor(Dense(3, "softmax"), loss=lambda p, y: -np.log(p) * (y == np.arange(3))).fit(X, labels, epochs=1)
+
+
 def _deep(z):
     for _ in range(70):
         z = np.tanh(z)

@@ -76,6 +76,7 @@ def test_patience_watches_the_monitor_and_resumes_with_it(tmp_path):
     [
         ({"monitor": "roc_auc"}, "give patience"),
         ({"metrics": ["auc"]}, "auc"),
+        ({"metrics": [f1_score]}, "make_scorer"),
         ({"monitor": "auc", "patience": 1}, "auc"),
         ({"metrics": {"loss": "accuracy"}}, "cannot be named"),
     ],
@@ -100,6 +101,8 @@ def test_epochs_can_be_searched():
     assert (search.metric, search.best_params, search.best_trainer.epochs_trained) == ("auc", {"epochs": 15}, 15)
     alone = fastnn.cross_validate(binary(), X, y, folds=3, epochs=1, scoring="f1")
     assert search.table[1]["mean_f"] == alone.mean
+    with pytest.raises(ValueError, match="not both"):
+        fastnn.grid_search(binary, {"epochs": [1, 2]}, X, y, epochs=3)
     given = []
     fastnn.grid_search(lambda epochs: given.append(epochs) or binary(), {"epochs": [1, 2]}, X, y, folds=2)
     assert given == [1, 2]

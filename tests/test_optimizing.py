@@ -59,6 +59,19 @@ def test_clipping_scales_the_whole_gradient(rows, units, limit, whole_teams):
     assert_same_weights(alone.model, team.model)
 
 
+def test_a_gradient_whose_square_overflows_is_clipped(device):
+    trainer = regressor(Dense(1, bias=False), optimizer=SGD(1, clip_norm=1), device=device)
+    trainer.model.set_weights([np.zeros((4, 1))])
+    trainer.apply_gradients([np.full((4, 1), 1e30)])
+    assert_close(trainer.model.get_weights(), [np.full((4, 1), -0.5)], 1e-6)
+
+
+def test_lbfgs_lengthens_a_step_that_is_lost_in_rounding():
+    X, trainer = examples(67, 5, 1)[0], regressor(optimizer="lbfgs")
+    trainer.fit(X, y := 1e8 * (X.sum(1) + 5), epochs=50)
+    assert trainer.evaluate(X, y)["r2"] > 0.9999
+
+
 def test_lbfgs_fits_a_sine_to_five_places():
     x = np.linspace(-1, 1, 200)[:, None]
     trainer = regressor(Dense(20, "tanh"), Dense(20, "tanh"), Dense(1), dtype="float64", optimizer=LBFGS())

@@ -12,7 +12,7 @@ from .._backends.loop import Loop
 from .._backends.protocol import Plan, Report
 from .curvature import Curvature, dot
 
-MOST_TRIALS, GROWTH = 25, 4.0
+MOST_TRIALS, GROWTH, ROUNDING = 40, 4.0, 1e-6
 SUFFICIENT_DECREASE, SUFFICIENT_FLATTENING = 1e-4, 0.9  # the weak Wolfe conditions
 
 
@@ -81,7 +81,13 @@ class LineSearchLoop(Loop):
         best, short, slope, long, long_loss = start, 0.0, first_slope, math.inf, math.inf
         for _ in range(MOST_TRIALS):
             trial = self._evaluated(start.parameters + length * direction)
-            if not trial.loss < min(best.loss, start.loss + SUFFICIENT_DECREASE * length * first_slope):
+            if (
+                long == math.inf
+                and abs(trial.loss - best.loss) <= ROUNDING * abs(best.loss)
+                and (dot(trial.gradient, direction) < SUFFICIENT_FLATTENING * first_slope)
+            ):
+                best, short = min(best, trial, key=lambda point: point.loss), length  # too short for the loss to show
+            elif not trial.loss < min(best.loss, start.loss + SUFFICIENT_DECREASE * length * first_slope):
                 long, long_loss = length, trial.loss
             else:
                 best, short, slope = trial, length, dot(trial.gradient, direction)

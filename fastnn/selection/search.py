@@ -70,8 +70,10 @@ def grid_search(
         combinations = list(ParameterGrid(grid))
         if not combinations:
             raise ValueError("grid is empty")
+        if "epochs" in options and any("epochs" in params for params in combinations):
+            raise ValueError("give epochs in the grid or as an argument, not both")
         epochs = [None if "epochs" in options else _epochs(params) for params in combinations]
-        left_out = "epochs" not in options and "epochs" not in inspect.signature(build).parameters and "epochs"
+        left_out = "epochs" not in inspect.signature(build).parameters and "epochs"
         trainers = (build(**{key: x for key, x in params.items() if key != left_out}) for params in combinations)
         fits = [
             Fit(template, Fold(), epochs=own)

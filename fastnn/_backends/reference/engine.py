@@ -38,7 +38,7 @@ class Backend(protocol.Backend):
     def update(self, gradients: dict[Parameter, Array], rule: Rule, rate: float, step: int, state: Any) -> None:
         arrays, *moments = map(self.architecture.layout.views, (self.parameters, *state.moments))
         gradients = {parameter: gradient for parameter, gradient in gradients.items() if parameter.rate}
-        norm = sum(float((gradient**2).sum()) for gradient in gradients.values()) ** 0.5
+        norm = sum(float(np.square(gradient, dtype=np.float64).sum()) for gradient in gradients.values()) ** 0.5
         for parameter, gradient in gradients.items():
             clipped = gradient * (rule.clip_norm / norm) if 0 < rule.clip_norm < norm else gradient
             array, own_rate = arrays[parameter.name], parameter.rate * rate

@@ -27,8 +27,8 @@ SLOPES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "multiply": lambda r, x, y: (y, x),
     "divide": lambda r, x, y: (1 / y, -r / y),
     "power": lambda r, x, y: (np.where(y == 0, 0, y * x ** (y - 1)), np.where(r == 0, 0, r * np.log(x))),
-    "minimum": lambda r, x, y: (x < y, x >= y),
-    "maximum": lambda r, x, y: (x > y, x <= y),
+    "minimum": lambda r, x, y: (np.heaviside(y - x, 0.5), np.heaviside(x - y, 0.5)),
+    "maximum": lambda r, x, y: (np.heaviside(x - y, 0.5), np.heaviside(y - x, 0.5)),
     "logaddexp": lambda r, x, y: (np.exp(x - r), np.exp(y - r)),
     **dict.fromkeys(["less", "less_equal", "equal"], lambda r, x, y: (0, 0)),
     "where": lambda r, c, x, y: (0, c != 0, c == 0),
@@ -63,6 +63,6 @@ def evaluate(expression: Expression, x: Array, y: Array | None = None) -> tuple[
         elif operands:
             slopes = SLOPES[name](values[index], *(values[operand] for operand in operands))
             for operand, slope in zip(operands, slopes, strict=True):
-                part = np.where((delta == 0) | (slope == 0), 0, delta * slope)  # a dropped branch may hold a NaN
+                part = np.where((delta == 0) | (slope == 0), 0, delta * slope)  # 0 absorbs a NaN or an infinity
                 gradients[operand] += part.sum(1, keepdims=True) if values[operand].shape[1] == 1 else part
     return values[-1], total

@@ -46,24 +46,30 @@ def step_sizes(job: Job, chunk: Chunk, like: Pointer) -> StepSizes:
 
 @kernel(lambda job, count, squares, sizes: sizes)
 def clipped(job: Job, count: Value, squares: Matrix, sizes: StepSizes) -> StepSizes:
-    total = Variable(squares.splat(0))
+    """In float64, where no float32's square overflows. A norm that does gives NaN, and so counts as divergence."""
+    total = Variable(squares.splat(0).astype(np.float64))
     for column in squares.vectors(count):
-        total.value += squares.load(0, column)
-    return sizes._replace(clip=np.minimum(job.optimizer.clip_norm / np.sqrt(total.value.reduce()), 1))
+        norms = squares.load(0, column).astype(np.float64)
+        total.value += norms * norms
+    norm = np.sqrt(total.value.reduce())
+    limit: Any = job.optimizer.clip_norm
+    factor = np.where(norm < np.inf, np.minimum(limit.astype(np.float64) / norm, 1), np.nan)
+    return sizes._replace(clip=factor.astype(squares.dtype))
 
 
 @kernel(shared=True)
 def sum_squares(op: Instruction, sizes: StepSizes, first: Value, stop: Value, on: Operands) -> None:
-    """Of each row's gradient, with its penalties' slope."""
+    """Keeps the root for each row's gradient, with its penalties' slope."""
     l1, l2 = op.group.l1, op.group.l2 + op.group.decay * sizes.ridge
     for row in span(stop, start=first):
-        total = Variable(on.weights.splat(0))
+        total = Variable(on.weights.splat(0).astype(np.float64))
         for column in on.weights.vectors(op.columns):
             slope = Variable(updates.penalty(on.weights.load(row, column), l1, l2)[1])
             for shard in span(op.shards):
                 slope.value += on.deltas.load(row, shard * op.shard_stride + column)
-            total.value += slope.value * slope.value
-        on.target.store(row, 0, total.value.reduce())
+            wide = slope.value.astype(np.float64)
+            total.value += wide * wide
+        on.target.store(row, 0, np.sqrt(total.value.reduce()).astype(on.target.dtype))
 
 
 @kernel(shared=True)

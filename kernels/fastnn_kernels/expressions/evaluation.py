@@ -15,7 +15,7 @@ from ..staging import Pointer, Variable, builder, constant, span
 from .expression import MOST_COLUMNS, MOST_STEPS, REDUCTIONS, Expression, Step
 
 MOST_TERMS = 4 * MOST_STEPS
-CHOOSING = {"where", "minimum", "maximum", "max"}
+SINGULAR = {"sqrt", "exp", "expm1", "log", "log1p", "divide", "power"}  # whose slope can be infinite or NaN
 
 
 class _Tape:
@@ -24,7 +24,7 @@ class _Tape:
     def __init__(self, steps: list[Step], one: Real) -> None:
         self.steps, self.one = steps, one
         self.values, self.slopes = dict[int, Real](), dict[int, tuple[Any, ...]]()
-        self._chooses = any(step.name in CHOOSING for step in steps)
+        self._singular = any(step.name in SINGULAR for step in steps)
 
     def forward(self, index: int) -> None:
         name, operands, settings = self.steps[index]
@@ -35,15 +35,11 @@ class _Tape:
             self.values[index], self.slopes[index] = STEPS[name](*(self.values[operand] for operand in operands))
 
     def backward(self, index: int, gradients: dict[int, Real]) -> None:
-        name, operands, _ = self.steps[index]
-        for operand, slope in zip(operands, self.slopes.get(index, ()), strict=True):
+        for operand, slope in zip(self.steps[index].operands, self.slopes.get(index, ()), strict=True):
             if slope is not None and index in gradients:
                 part = gradients[index] * slope
-                # A branch that is dropped may have a NaN or an infinity, which 0 must then absorb.
-                if name in CHOOSING:
-                    part = np.where(slope == 0, 0, part)
-                elif self._chooses and not isinstance(slope, int):
-                    part = np.where(gradients[index] == 0, 0, part)
+                if self._singular and not isinstance(slope, int):  # 0 must absorb a dropped branch, or an overflow
+                    part = np.where((slope == 0) | (gradients[index] == 0), 0, part)
                 gradients[operand] = gradients[operand] + part if operand in gradients else part
 
 

@@ -67,6 +67,7 @@ class Traced(NDArrayOperatorsMixin):
     def __init__(self, lines: dict[str, int], ndim: int, name: str, *words: Any, boolean: bool = False) -> None:
         self._lines, self.ndim, self.boolean = lines, ndim, boolean
         self.index = lines.setdefault(" ".join([name, *map(str, words)]), len(lines))
+        self.is_viewed = False  # whether NumPy would share its memory with another array
         self.by_column = name == "constant" and len(words) > 1
         if len(lines) > MOST_RECORDED:
             raise UntraceableError(f"it has more than {MOST_STEPS} distinct operations, which is the limit")
@@ -111,6 +112,8 @@ class Traced(NDArrayOperatorsMixin):
             raise UntraceableError("&, | and ~ are for comparisons, each in its own brackets")
         if name == "add" and logical:  # as NumPy has it
             name = "bitwise_or"
+        if out and getattr(out[0], "is_viewed", True):
+            raise UntraceableError("it changes a constant, or an array that shares columns, in place. Write x = x + y")
         if name == "power" and isinstance(operands[1], Real):
             result = self._power(operands[0], float(operands[1]))
         elif name in _COMPOSED:
@@ -136,16 +139,16 @@ class Traced(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
         name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
         if name == "where" and len(arguments) == 3:
-            return self._step("where", *arguments)
+            return self._step("where", *arguments, boolean=all(self._wrapped(x).boolean for x in arguments[1:]))
         if name in ("zeros_like", "ones_like"):
-            return self._step("where", self, *[float(name == "ones_like")] * 2)
+            return self._step("where", self, *[float(name == "ones_like")] * 2, boolean=self.boolean and not options)
         if name in ("clip", "sum", "mean", "max", "min", "copy") and arguments[0] is self:
             return getattr(self, name)(*arguments[1:], **{key.removeprefix("a_"): x for key, x in options.items()})
         raise UntraceableError(f"np.{name} is not supported. Use {ALLOWED}")
 
     def copy(self) -> "Traced":
         other = object.__new__(Traced)
-        vars(other).update(vars(self))
+        vars(other).update(vars(self), is_viewed=False)
         return other
 
     def astype(self, dtype: Any) -> "Traced":
@@ -180,13 +183,15 @@ class Traced(NDArrayOperatorsMixin):
         if "z" not in self._lines and not more and (rows is ... or (isinstance(rows, slice) and rows == slice(None))):
             if self.ndim == 1 and columns is None:
                 other = self.copy()
-                other.ndim = 2
+                other.ndim, other.is_viewed, self.is_viewed = 2, True, True
                 return other
             if self.ndim == 2 and isinstance(columns, Integral | slice):
                 one = not isinstance(columns, slice)
                 part = columns if isinstance(columns, slice) else slice(int(columns), int(columns) + 1 or None)
                 cut = part.start, part.stop, part.step
-                return Traced(self._lines, 2 - one, "columns", self.index, *cut, boolean=self.boolean)
+                other = Traced(self._lines, 2 - one, "columns", self.index, *cut, boolean=self.boolean)
+                other.is_viewed = self.is_viewed = True
+                return other
         raise UntraceableError(
             "only a loss takes an index, and only by fixed columns, such as output[:, 0] or y[:, 1:3]"
         )

@@ -23,19 +23,26 @@ def _sign(x: Real) -> Real:
 
 
 def _chosen(first: Any, x: Real, y: Real) -> Result:
-    """x where `first` holds or it is NaN, and else y."""
+    """x where `first` holds or it is NaN, and else y. A tie shares the slope."""
     first = first | ~(x == x)
-    return np.where(first, x, y), (_truth(first, x), _truth(~first, x))
+    share = np.where(x == y, 0.5, _truth(first, x))
+    return np.where(first, x, y), (share, 1 - share)
+
+
+def _is_whole(x: Real) -> Any:
+    size, coarse = np.abs(x), 1 / float(np.finfo(x.dtype).eps)  # from which on no number has a fraction
+    return (size >= coarse) | (size + coarse - coarse == size)
 
 
 def _power(base: Real, exponent: Real) -> Result:
     def raised(power: Real) -> Real:
-        return np.where(power == 0, 1, elementary.exp(power * logarithm))
+        sign = np.where(_is_whole(power * 0.5), 1, np.where(_is_whole(power), -np.ones_like(power), np.nan))
+        return np.where(power == 0, 1, elementary.exp(power * logarithm) * np.where(base < 0, sign, 1))
 
-    logarithm = elementary.log(base)
+    logarithm = elementary.log(np.abs(base))
     value = raised(exponent)
     by_base = np.where(exponent == 0, 0, exponent * raised(exponent - 1))
-    return value, (by_base, np.where(value == 0, 0, value * logarithm))
+    return value, (by_base, np.where(value == 0, 0, np.where(base < 0, np.nan, value * logarithm)))
 
 
 def _logaddexp(x: Real, y: Real) -> Result:

@@ -57,8 +57,8 @@ class Opcode(IntEnum):
     LEARN = Split.WEIGHTS  # update weights by source.T @ deltas, which never leaves the cache
     UPDATE = Split.WEIGHTS  # update weights by deltas, summed over shards; or by source.T @ deltas of one row
     PENALIZE = Split.WEIGHTS  # tally the penalty of weights
-    SQUARES = Split.WEIGHTS  # target, a number for each row of weights = the sum of squares of what UPDATE would apply
-    CLIP = Split.NOTHING  # the updates after it are scaled down by the norm whose squares are in source
+    SQUARES = Split.WEIGHTS  # target, a number for each row of weights = the norm of what UPDATE would apply
+    CLIP = Split.NOTHING  # the updates after it are scaled down by the norm of source
     BARRIER = Split.NOTHING
 
 
