@@ -13,7 +13,7 @@ import fastnn
 from fastnn._backends.cuda import engine
 from fastnn_kernels.cuda.devices import device_at
 from fastnn_kernels.cuda.tables import DeviceTable
-from fastnn_kernels.cuda.tuning import Tuning
+from fastnn_kernels.cuda.tuning import GpuTuning
 from workloads import WORKLOADS, Workload
 
 EPOCHS = 10
@@ -45,7 +45,7 @@ def prepared(name, change, rows=None):
         table = DeviceTable.uploaded(device, X)
 
     def train(epochs):
-        engine.TUNING = Tuning(**change)
+        engine.TUNING = GpuTuning(**change)
         if name in WORKLOADS:
             workload.trainer(device="cuda").fit(table, y, epochs=epochs, progress=False)
         else:
@@ -83,7 +83,7 @@ def main(*names):
     print("\nTuning: µs a step, and the speed against what is shipped.")
     shipped = float("nan")
     for (name, change), error in zip(trials, errors, strict=True):
-        label = ", ".join(f"{field} {getattr(Tuning(), field)} → {value}" for field, value in change.items())
+        label = ", ".join(f"{field} {getattr(GpuTuning(), field)} → {value}" for field, value in change.items())
         taken = float("nan") if error else step_microseconds(name, change)
         shipped = shipped if change else taken
         print(f"{name:8} {label or 'shipped':34} {taken:8.2f} {shipped / taken:5.2f}×  {error or ''}", flush=True)

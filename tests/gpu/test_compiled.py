@@ -19,7 +19,7 @@ from fastnn_kernels.cuda.lowering import RuleShape
 from fastnn_kernels.cuda.methods import Method
 from fastnn_kernels.cuda.records import read
 from fastnn_kernels.cuda.state import StateLayout
-from fastnn_kernels.cuda.tuning import Limits, Tuning
+from fastnn_kernels.cuda.tuning import GpuTuning, Limits
 from fastnn_kernels.graph import steps
 from fastnn_kernels.staging import Variable, span
 
@@ -32,12 +32,14 @@ def kernels_of(layers, inputs, batch, capability, loss="cross_entropy", rule=Non
     trainer = fastnn.Trainer(fastnn.Sequential(layers, dtype=dtype), loss, "sgd")
     architecture, labels = built(trainer.model, inputs).architecture, loss == "cross_entropy"
     objective, rule = loss_of(trainer).objective(architecture.outputs), RuleShape.of(rule or Adam().rule())
-    method = Method(StateLayout.for_training(architecture.training, Tuning()), Tuning(), GPUS[capability])
+    method = Method(StateLayout.for_training(architecture.training, GpuTuning()), GpuTuning(), GPUS[capability])
     training = steps.training_step(architecture.training, objective, labels)
     prediction = steps.inference(architecture.inference, architecture.inference.output, None, labels)
     shapes = {"training": method.in_stages(training, rule, batch), "measuring": method.in_stages(prediction)}
     kernels = [kernel for name, x in shapes.items() for kernel in stage_kernels(schedule_for(x), name).values()]
-    if method.layout.step_work(batch) <= Tuning().search_work and (alone := method.in_one_block(training, rule, batch)):
+    if method.layout.step_work(batch) <= GpuTuning().search_work and (
+        alone := method.in_one_block(training, rule, batch)
+    ):
         following = {"calibration": architecture.calibration and architecture.calibration.pruned()}
         following["measuring"] = steps.measurement(architecture.inference, objective, labels)
         beside = [(name, method.beside(alone, graph)) for name, graph in following.items() if graph]
@@ -103,7 +105,7 @@ def test_a_benchmark_network_moves_whole_quads(inputs, sizes, batch):
 @each_gpu
 def test_the_kernels_that_serve_every_network(capability):
     single, double = np.dtype(np.float32), np.dtype(np.float64)
-    kernels = [*epoch_kernels(single, Tuning().stage_threads), *epoch_kernels(double, Tuning().stage_threads)]
+    kernels = [*epoch_kernels(single, GpuTuning().stage_threads), *epoch_kernels(double, GpuTuning().stage_threads)]
     kernels += [tables.table_kernel(tables.convert, np.dtype(np.uint8), single, False)]
     kernels += [tables.table_kernel(tables.convert, single, double, True), tables.table_kernel(tables.survey, single)]
     for kernel in kernels:

@@ -12,7 +12,7 @@ from fastnn_kernels.cuda.devices import device_at
 from fastnn_kernels.cuda.methods import Method
 from fastnn_kernels.cuda.records import assign
 from fastnn_kernels.cuda.state import StateLayout
-from fastnn_kernels.cuda.tuning import Tuning
+from fastnn_kernels.cuda.tuning import GpuTuning
 from fastnn_kernels.formulas.stopping import LIVE, SLOTS
 from fastnn_kernels.graph.tensors import Tensor
 
@@ -23,7 +23,7 @@ from ..loop import Loop, Request
 from ..protocol import Dataset, Plan, Report, Run
 from .session import SEARCH_UPLOADS, Session, Uploads
 
-TUNING = Tuning()
+TUNING = GpuTuning()
 PRECISIONS = ("tf32", "bfloat16")
 LEAST_SEARCH = 4  # fewer fits than this are faster with the whole GPU each
 MOST_AT_ONCE = 512  # fits

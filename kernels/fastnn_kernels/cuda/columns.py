@@ -62,7 +62,7 @@ def _has_sum(op: Operation, schedule: StepSchedule) -> bool:
     return op.spans_batch or isinstance(gradient, ops.WeightGradient | ops.ColumnSums)
 
 
-class Task:
+class ColumnTask:
     """One block's part of a matrix."""
 
     def __init__(self, step: StagedStep, tiling: Tiling, number: Any) -> None:
@@ -111,7 +111,7 @@ def emit_columns(stage: ColumnStage, step: StagedStep) -> None:
     block, parts = step.block, list(zip(stage.operations, tilings(stage, step.schedule), strict=True))
     updater = Updater(step)
     if step.geometry.alone:  # all at once, on different warps
-        works = [column_sums(op, result, Task(step, tiling, int32(0)), updater) for (result, op), tiling in parts]
+        works = [column_sums(op, result, ColumnTask(step, tiling, int32(0)), updater) for (result, op), tiling in parts]
         for together in zip_longest(*works):
             compute(block, list(filter(None, together)), step.dtype)
         return
@@ -119,19 +119,19 @@ def emit_columns(stage: ColumnStage, step: StagedStep) -> None:
         first = 0
         for (result, op), tiling in parts:
             with when((task >= first) & (task < first + tiling.tasks)):
-                for work in column_sums(op, result, Task(step, tiling, task - first), updater):
+                for work in column_sums(op, result, ColumnTask(step, tiling, task - first), updater):
                     compute(block, [work], step.dtype)
             first += tiling.tasks
 
 
 @functools.singledispatch
-def column_sums(op: Operation, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
+def column_sums(op: Operation, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     """An operation's sums. Each is finished before the next begins."""
     raise NotImplementedError(f"CUDA has no {type(op).__name__}")
 
 
 @column_sums.register
-def _moments(op: ops.Moments, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
+def _moments(op: ops.Moments, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     step = task.step
     x, moments, count = step.tensor(op.x), step.tensor(result), step.real(step.rows)
     tracks = [
@@ -170,7 +170,7 @@ def _moments(op: ops.Moments, result: Tensor, task: Task, updater: Updater) -> I
 
 
 @column_sums.register
-def _normalize_sums(op: ops.NormalizeSums, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
+def _normalize_sums(op: ops.NormalizeSums, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     dy, x, moments, sums = map(task.step.tensor, (op.dy, op.x, op.moments, result))
 
     def terms(row: Any, column: Any) -> Callable[[Any], list[Any]]:
@@ -193,7 +193,7 @@ def _normalize_sums(op: ops.NormalizeSums, result: Tensor, task: Task, updater: 
 
 
 @column_sums.register
-def _penalize(op: steps.Penalize, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
+def _penalize(op: steps.Penalize, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     step, (_, l1, l2) = task.step, task.step.settings(op.parameter.name)
 
     def tally(row: Any, column: Any, weights: list[Any]) -> None:
@@ -203,27 +203,27 @@ def _penalize(op: steps.Penalize, result: Tensor, task: Task, updater: Updater) 
 
 
 @column_sums.register
-def _update(op: steps.Update, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
+def _update(op: steps.Update, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     slope = task.step.schedule.operations[op.slope]
     yield _gradient(slope, op, task, functools.partial(updater.learn, op.parameter))
 
 
 @column_sums.register
-def _clipped_update(op: ClippedUpdate, result: Tensor, task: Task, updater: Updater) -> Iterator[Sum]:
+def _clipped_update(op: ClippedUpdate, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     yield _stored(task, task.step.gradient(op.parameter), functools.partial(updater.apply_clipped, op.parameter))
 
 
-def _stored(task: Task, matrix: Any, finish: Finish) -> Sum:
+def _stored(task: ColumnTask, matrix: Any, finish: Finish) -> Sum:
     return task.each(lambda row, column: [matrix.at(row, column).load(i) for i in range(task.tiling.height)], finish)
 
 
 @functools.singledispatch
-def _gradient(op: Operation, update: steps.Update, task: Task, finish: Finish) -> Sum:
+def _gradient(op: Operation, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     raise NotImplementedError(f"CUDA has no {type(op).__name__} as a parameter's gradient")
 
 
 @_gradient.register
-def _weight_gradient(op: ops.WeightGradient, update: steps.Update, task: Task, finish: Finish) -> Sum:
+def _weight_gradient(op: ops.WeightGradient, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     def terms(row: Any, column: Any) -> Callable[[Any], list[Any]]:
         x, dy = task.step.tensor(op.x).at(0, row), task.step.tensor(op.dy).at(0, column)
 
@@ -237,16 +237,16 @@ def _weight_gradient(op: ops.WeightGradient, update: steps.Update, task: Task, f
 
 
 @_gradient.register
-def _sums_of_columns(op: ops.ColumnSums, update: steps.Update, task: Task, finish: Finish) -> Sum:
+def _sums_of_columns(op: ops.ColumnSums, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     x = task.step.tensor(op.x)
     return task.over_batch(1, lambda row, column: lambda example: [x.load(example, column)], finish)
 
 
 @_gradient.register
-def _row(op: ops.Row, update: steps.Update, task: Task, finish: Finish) -> Sum:
+def _row(op: ops.Row, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     return _stored(task, task.step.tensor(op.x).at(op.index, 0), finish)
 
 
 @_gradient.register
-def _stored_gradient(op: StoredGradient, update: steps.Update, task: Task, finish: Finish) -> Sum:
+def _stored_gradient(op: StoredGradient, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     return _stored(task, task.step.gradient(update.parameter), finish)

@@ -10,7 +10,7 @@ from .kernels import KEPT_SHAPES, schedule_for
 from .lowering import RuleShape, signature_of
 from .schedule import Geometry, StepShape
 from .state import StateLayout, is_wide
-from .tuning import Limits, Tuning, ceiling, power_of_two
+from .tuning import GpuTuning, Limits, ceiling, power_of_two
 
 LEAST_FIT_THREADS, OFF_CHIP_THREADS = 128, 256
 MOST_WHOLE_ROWS = 256  # of a batch that one block takes at once
@@ -22,7 +22,7 @@ class Method(NamedTuple):
     """Makes the shapes of one network's steps, for one device."""
 
     layout: StateLayout
-    tuning: Tuning
+    tuning: GpuTuning
     limits: Limits
 
     def shape(self, graph: Graph, rule: RuleShape | None, geometry: Geometry) -> StepShape:

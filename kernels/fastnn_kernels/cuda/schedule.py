@@ -15,7 +15,7 @@ from ..graph.tensors import Graph, Mode, Operation, Parameter, Tensor
 from .block import QUAD, padded, quads
 from .lowering import ClippedUpdate, RuleShape, StandardizeRowsSlope, StoredGradient, lowered, settings_of
 from .state import StateLayout, is_wide
-from .tuning import Tuning
+from .tuning import GpuTuning
 
 PRODUCTS = (ops.Linear, ops.LinearBackward)
 ACROSS_A_ROW = (ops.Softmax, ops.SoftmaxBackward, ops.StandardizeRows, StandardizeRowsSlope)
@@ -47,7 +47,7 @@ class StepShape:
     signatures: tuple[str, str]  # of those two
     rule: RuleShape | None
     geometry: Geometry
-    tuning: Tuning
+    tuning: GpuTuning
 
 
 @dataclass(eq=False)

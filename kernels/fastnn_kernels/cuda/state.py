@@ -11,13 +11,13 @@ from ..graph.operations import Linear
 from ..graph.tensors import Graph, Parameter
 from .block import QUAD, padded
 from .lowering import KEPT_GRAPHS
-from .tuning import Tuning
+from .tuning import GpuTuning
 
 MOST_MOMENTS = max(map(moment_count, RULES.values()))
 UPDATE_ROWS = 16  # that an update costs as much as
 
 
-def is_wide(parameter: Parameter, tuning: Tuning) -> bool:
+def is_wide(parameter: Parameter, tuning: GpuTuning) -> bool:
     return len(parameter.shape) == 2 and parameter.shape[0] * parameter.shape[1] >= tuning.wide_weights
 
 
@@ -27,7 +27,7 @@ class StateLayout:
     Weights that are gone back through also have a `transposed` copy, so that one product serves both ways.
     """
 
-    def __init__(self, graph: Graph, transposed: Iterable[Parameter], tuning: Tuning) -> None:
+    def __init__(self, graph: Graph, transposed: Iterable[Parameter], tuning: GpuTuning) -> None:
         self.host, self.dtype, self.size = graph.layout, graph.dtype, 0
         self.segments = {parameter.name: self._placed(parameter.shape) for parameter in graph.parameters}
         self.parameter_size = self.size
@@ -44,7 +44,7 @@ class StateLayout:
 
     @staticmethod
     @functools.lru_cache(KEPT_GRAPHS)
-    def for_training(forward: Graph, tuning: Tuning) -> "StateLayout":
+    def for_training(forward: Graph, tuning: GpuTuning) -> "StateLayout":
         """That goes back through all the weights but those that read the features."""
         products = (op for op in forward.operations.values() if isinstance(op, Linear) and op.x != forward.features)
         return StateLayout(forward, [op.weights for op in products], tuning)

@@ -8,7 +8,7 @@ class Limits(NamedTuple):
     shared_bytes: int  # the most that a block can have
 
 
-class Tuning(NamedTuple):
+class GpuTuning(NamedTuple):
     """Threads come in powers of two. In float64, `fit_threads`, `unroll` and `early_quads` are halved."""
 
     # The work of a step, up to which one block trains a network: for a lone fit, and for one of many.
@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
     unroll: int = 4  # turns of a product's loop
     early_quads: int = 16  # of the next product's weights, which a thread may hold in registers
     kernel_size: int = 12  # the most phases of rows, or parameters updated, in one kernel
-    fit_size: int = 64  # the most operations of a step, in a kernel for a whole fit
+    fit_size: int = 54  # the most operations of a step, in a kernel for a whole fit
     graph_steps: int = 32
     slice_seconds: float = 0.05  # by estimate, between two looks from the host
 
