@@ -179,7 +179,8 @@ class Session:
             workspace = self.backend.borrow(self.training_program(plan, plan.largest_batch(self.rows)))
             self._repeated = plan, workspace, self.training_job(workspace, plan, state)
         _, workspace, job = self._repeated
-        job.first_step, job.order = state.counters.steps, address(order := self.order(plan, state))
+        job.first_step, order = state.counters.steps, None if plan.shuffle is False else self.order(plan, state)
+        job.order = self._fields["order"] if order is None else address(order)
         return self._run(workspace, job, threads, order) / self.rows, self.backend.is_finite(state)
 
     def calibrate(self, threads: int | None) -> None:

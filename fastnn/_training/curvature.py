@@ -16,10 +16,6 @@ from .._network import check_arrays
 FLATTEST = 1e-10  # a pair counts if its step and its change are at least this far from perpendicular
 
 
-def dot(left: np.ndarray, right: np.ndarray) -> float:
-    return float(np.einsum("i,i", left, right))  # BLAS's idle threads would spin on the cores that ours need
-
-
 class Curvature:
     def __init__(self, layout: Layout, history: int) -> None:
         self.layout, self.history, self.pairs = layout, history, 0
@@ -31,12 +27,13 @@ class Curvature:
         self._arguments = (*map(address, (self._vector, self._steps, self._changes, self._products)), size, history)
 
     def direction(self, gradient: np.ndarray) -> np.ndarray:
+        """It lasts until the next call."""
         np.negative(gradient, out=self._vector)
         precondition(*self._arguments, self.pairs)
-        return self._vector.copy()
+        return self._vector
 
     def push(self, step: np.ndarray, change: np.ndarray) -> None:
-        if (product := dot(step, change)) > FLATTEST * (dot(step, step) * dot(change, change)) ** 0.5 > 0:
+        if (product := step.dot(change)) > FLATTEST * (step.dot(step) * change.dot(change)) ** 0.5 > 0:
             row = self.pairs % self.history
             self._steps[row], self._changes[row], self._products[row] = step, change, product
             self.pairs += 1

@@ -1,18 +1,21 @@
 """L-BFGS as a run's loop. Any device gives the loss and its gradient, by a step whose rule keeps that gradient."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnn_kernels.cpu.threads import blas_on_one_thread
 from fastnn_kernels.formulas.stopping import Verdict
 
 from .._backends.loop import Loop
 from .._backends.protocol import Plan, Report
-from .curvature import Curvature, dot
+from .curvature import Curvature
 
 MOST_TRIALS, GROWTH, ROUNDING = 40, 4.0, 1e-6
+THREADED_DOT = 4096  # the length from which BLAS may use threads
 SUFFICIENT_DECREASE, SUFFICIENT_FLATTENING = 1e-4, 0.9  # the weak Wolfe conditions
 
 
@@ -35,7 +38,9 @@ class LineSearchLoop(Loop):
     @classmethod
     def advance(cls, requests: Sequence[Any], threads: int | None) -> None:
         for loop, plan, report in requests:
-            with np.errstate(all="ignore"):  # a step that overflows is one that went too far
+            # BLAS's idle threads would spin on our cores. A step that overflows is only one that went too far.
+            is_short = loop.backend.parameters.size < THREADED_DOT
+            with contextlib.nullcontext() if is_short else blas_on_one_thread(), np.errstate(all="ignore"):
                 loop.iterate(plan, threads, report)
 
     def iterate(self, plan: Plan, threads: int | None, report: Report) -> None:
@@ -44,13 +49,14 @@ class LineSearchLoop(Loop):
             state.curvature = Curvature(self.backend.architecture.layout, self._history)
         self.losses, self._pass = np.zeros((plan.epochs, 2)), (plan.of_epoch(0), state, threads, lambda _: None)
         self.release()
+        (self._gradient,) = state.moments
         here = self._evaluated(parameters.astype(np.float64))
         for epoch in range(plan.epochs):
             there = self._search(here)
             if there is None and state.curvature.pairs:  # which may be all that misleads
                 state.curvature.pairs = 0
                 there = self._search(here)
-            parameters[...], state.moments[...] = (there or here).parameters, 0  # a failed trial may have left NaN
+            parameters[...], self._gradient[...] = (there or here).parameters, 0  # a failed trial may have left NaN
             if self.calibrates:
                 self.calibrate(threads)
             measured = self.measure(plan.objective, threads) if self.measuring else 0.0
@@ -67,15 +73,15 @@ class LineSearchLoop(Loop):
 
     def _evaluated(self, parameters: np.ndarray) -> Point:
         self.backend.parameters[...] = parameters
-        parameters[...] = self.backend.parameters  # as it was rounded
+        parameters = self.backend.parameters.astype(np.float64)  # as they were rounded
         loss, finite = self.training.train(*self._pass)
         self.release()
-        return Point(parameters, loss if finite else math.inf, self.state.moments[0].astype(np.float64))
+        return Point(parameters, loss if finite else math.inf, self._gradient.astype(np.float64))
 
     def _search(self, start: Point) -> Point | None:
         """A lower point along the quasi-Newton direction, and a flatter one if that can be found."""
         direction = self.state.curvature.direction(start.gradient)
-        if not -math.inf < (first_slope := dot(start.gradient, direction)) < 0:
+        if not -math.inf < (first_slope := float(start.gradient.dot(direction))) < 0:
             return None
         length = 1.0 if self.state.curvature.pairs else 1 / math.sqrt(-first_slope)
         best, short, slope, long, long_loss = start, 0.0, first_slope, math.inf, math.inf
@@ -84,13 +90,13 @@ class LineSearchLoop(Loop):
             if (
                 long == math.inf
                 and abs(trial.loss - best.loss) <= ROUNDING * abs(best.loss)
-                and (dot(trial.gradient, direction) < SUFFICIENT_FLATTENING * first_slope)
+                and (trial.gradient.dot(direction) < SUFFICIENT_FLATTENING * first_slope)
             ):
                 best, short = min(best, trial, key=lambda point: point.loss), length  # too short for the loss to show
             elif not trial.loss < min(best.loss, start.loss + SUFFICIENT_DECREASE * length * first_slope):
                 long, long_loss = length, trial.loss
             else:
-                best, short, slope = trial, length, dot(trial.gradient, direction)
+                best, short, slope = trial, length, float(trial.gradient.dot(direction))
                 if slope >= SUFFICIENT_FLATTENING * first_slope:
                     break
             if long == math.inf:

@@ -191,6 +191,8 @@ def fixtures():
 
 
 def described(value):
+    if isinstance(value, tuple):
+        return [described(item) for item in value]
     if not dataclasses.is_dataclass(value):
         return value
     fields = {field.name: described(getattr(value, field.name)) for field in dataclasses.fields(value)}
