@@ -50,7 +50,7 @@ BODIES = {
     "batch norm first": [BatchNorm(epsilon=0.1), Dropout(0.3), BatchNorm()],
     "layer norm": [LayerNorm(), Dense(21, "relu", bias=False), LayerNorm(epsilon=0.1), Activation("gelu")],
     "residual": [
-        Dense(19, "relu"),
+        Dense(19, "relu", init="he_normal"),  # the default puts a conformance row within float32's rounding of the kink
         Residual([LayerNorm(), Dense(7, "tanh", l2=0.01), Dropout(0.2), Residual([Dense(7, "relu")]), Dense(19)]),
         Residual([Activation("relu")]),
     ],
