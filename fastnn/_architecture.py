@@ -87,6 +87,7 @@ class Architecture:
         self.calibration = self._trace(Mode.CALIBRATION)[0] if self.training.spans_batch else None
         self.outputs = self.inference.output.width
         self.declared = {item.parameter.name: item for scope in self.scopes for item in scope.declared.values()}
+        self.listed = [name for name, item in self.declared.items() if item.listed]  # in `get_weights`'s order
         self.scalers: dict[str, int] = {layer.scales: index for index, layer in enumerate(layers) if layer.scales}
 
     def _trace(self, mode: Mode) -> tuple[Graph, list[Tensor], list[Scope]]:

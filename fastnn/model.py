@@ -157,7 +157,7 @@ class Sequential(Saved, Exported):
         variance, and `LayerNorm` its gain and shift. A scaler, once it is fitted, has its offset and spread.
         """
         network = built(self)
-        own = [network.arrays[name] for name, item in network.architecture.declared.items() if item.listed]
+        own = [network.arrays[name] for name in network.architecture.listed]
         arrays = (*network.statistics.get("inputs", ()), *own, *network.statistics.get("targets", ()))
         return [np.array(array, order="C") for array in arrays]
 
@@ -165,7 +165,7 @@ class Sequential(Saved, Exported):
         """Takes what `get_weights` gives. The scalers' statistics may be left out, and then stay."""
         arrays = [real_array(array, f"weights[{position}]") for position, array in enumerate(weights)]
         network = built(self, len(arrays[0]) if arrays and arrays[0].ndim else None)
-        own = sum(item.listed for item in network.architecture.declared.values())
+        own = len(network.architecture.listed)
         choices = {own + 2 * len(sides): sides for sides in ((), network.architecture.scalers, network.statistics)}
         if len(arrays) not in choices:
             raise ValueError(f"the model has {own + 2 * len(network.statistics)} arrays, but {len(arrays)} were given")

@@ -274,8 +274,7 @@ class Trainer(Saved):
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a checkpoint, from which `Trainer.load` resumes bit for bit. It does not name a device."""
-        kept = {name: value for name, value in self.__getstate__().items() if name not in _PLACEMENT}
-        storage.write(path, kept | {"model": kept["model"].__getstate__()})
+        storage.write(path, {name: value for name, value in self.__getstate__().items() if name not in _PLACEMENT})
 
     @classmethod
     def load(cls, path: storage.PathLike, *, device: str = "cpu", threads: int | None = None, comm: Any = None) -> Self:

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from .. import activations, functions, layers, losses, optimizers, scalers, schedules
-from .saved import check_version
+from .saved import Saved, check_version
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -108,6 +108,8 @@ def _encoded(value: Any, place: str, tensors: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.ndarray):
         tensors[place[1:]] = value
         return {"tensor": place[1:]}
+    if isinstance(value, Saved):
+        return _encoded(value.__getstate__(), place, tensors)
     if isinstance(value, Mapping):
         return {key: _encoded(item, f"{place}/{key}", tensors) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -39,13 +39,13 @@ class Curvature:
             self.pairs += 1
 
     def describe(self) -> dict[str, Any]:
-        places, products = _places(self.layout), self._products[: self.history].copy()
+        places, products = self.layout.places(self.layout.shapes), self._products[: self.history].copy()
         steps, changes = (rows.take(places, axis=1) for rows in (self._steps, self._changes))
         return {"pairs": self.pairs, "arrays": {"steps": steps, "changes": changes, "products": products}}
 
     @staticmethod
     def described(layout: Layout, kept: Mapping[str, Any]) -> "Curvature":
-        arrays, places = kept["arrays"], _places(layout)
+        arrays, places = kept["arrays"], layout.places(layout.shapes)
         shape = (count("history", len(arrays["products"])), len(places))
         check_arrays(arrays, {"steps": shape, "changes": shape, "products": shape[:1]}, np.dtype(np.float64))
         curvature = Curvature(layout, shape[0])
@@ -53,8 +53,3 @@ class Curvature:
         curvature._steps[:, places], curvature._changes[:, places] = arrays["steps"], arrays["changes"]
         curvature._products[: shape[0]] = arrays["products"]
         return curvature
-
-
-def _places(layout: Layout) -> np.ndarray:
-    """Of each parameter among the padding, which a file has no trace of."""
-    return np.concatenate([view.ravel() for view in layout.views(np.arange(layout.size)).values()])

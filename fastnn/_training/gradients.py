@@ -70,6 +70,6 @@ def apply(state: OptimizerState, gradient: np.ndarray, settings: Settings, track
 
 def _listed(network: Network) -> list[tuple[str | None, tuple[int, ...]]]:
     """As `get_weights` has them: each array's name, unless it is a scaler's, and its shape."""
-    own = [(name, item.parameter.shape) for name, item in network.architecture.declared.items() if item.listed]
+    own = [(name, network.arrays[name].shape) for name in network.architecture.listed]
     first, last = ([(None, x.shape) for x in network.statistics.get(side, ())] for side in ("inputs", "targets"))
     return [*first, *own, *last]

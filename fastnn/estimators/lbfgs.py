@@ -9,13 +9,11 @@ import scipy.optimize
 from sklearn.exceptions import ConvergenceWarning
 
 from fastnn_kernels.cpu import threads as teams
-from fastnn_kernels.graph.steps import Rule
+from fastnn_kernels.graph import steps
 
 from .._backends.protocol import Plan
 from .._training.optimizer_state import OptimizerState
 from .fitted import Perceptron, Problem, diverged
-
-LEARNED = (".weights", ".bias", ".gain", ".shift")
 
 
 def fit_lbfgs(estimator: Any, perceptron: Perceptron, problem: Problem) -> None:
@@ -25,10 +23,9 @@ def fit_lbfgs(estimator: Any, perceptron: Perceptron, problem: Problem) -> None:
     session, layout = backend.open(problem.data), network.architecture.layout
     state.use("keep")
     # The loss must be the one whose slope is given, so several targets are summed.
-    objective, rule = problem.objective._replace(reported=1.0), Rule("keep", ridge=problem.ridge)
+    objective, rule = problem.objective._replace(reported=1.0), steps.Rule("keep", ridge=problem.ridge)
     plan = Plan(1, objective, rule, 1, problem.data.rows, np.zeros(1), False)
-    places = layout.views(np.arange(layout.size))  # of each number among the padded parameters
-    learned = np.concatenate([x.ravel() for name, x in places.items() if name.endswith(LEARNED)])
+    learned = layout.places(parameter.name for parameter in steps.learned(network.architecture.training))
 
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         with np.errstate(over="ignore"):

@@ -63,10 +63,8 @@ class Ensemble(Saved, Exported):
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a file for `fastnn.load`. It keeps `folds` only if that is a number."""
-        template = self._template.__getstate__() | {"model": self._template.model.__getstate__()}
         folds = self._folds and (int(self._folds) if isinstance(self._folds, Integral) else UNSAVED_FOLDS)
-        models = [model.__getstate__() for model in self.models]
-        storage.write(path, self.__getstate__() | {"template": template, "folds": folds, "models": models})
+        storage.write(path, self.__getstate__() | {"folds": folds})
 
     def __call__(self, X: ArrayLike) -> np.ndarray:
         return self.predict(X)

@@ -22,8 +22,6 @@ from fastnn_kernels.cuda.device import Buffer
 from fastnn_kernels.cuda.devices import device_at, require_devices
 from fastnn_kernels.cuda.kernels import fit_kernel
 from fastnn_kernels.cuda.tables import DeviceTable
-from fastnn_kernels.graph.operations import Normalize
-from fastnn_kernels.graph.steps import Rule
 from fastnn_kernels.graph.tensors import Operation, Tensor
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
@@ -143,18 +141,13 @@ def test_batch_norm_is_calibrated_in_batches(validation, monkeypatch):
 
 
 def test_frozen_batch_norm_and_a_parameter_without_an_update():
-    """No layer gives these graphs, so this one makes its own."""
-
-    @dataclasses.dataclass(frozen=True)
-    class Frozen(BatchNorm):
-        def forward(self, x, scope):
-            starts = {"gain": 2, "shift": 1, "mean": 0.5, "variance": 3}
-            parameters = [scope.parameter(name, x.width, start=start, rate=0) for name, start in starts.items()]
-            return scope(Normalize(x, None, *parameters, self.epsilon))
-
     def make(device):
-        layers = Dense(5, "tanh"), Frozen(), Dense(4, trainable=False)
-        return classifier(*layers, batch_size=6, dtype="float64", device=device)
+        layers = Dense(5, "tanh"), BatchNorm(trainable=False), Dense(4, trainable=False)
+        trainer = classifier(*layers, batch_size=6, dtype="float64", device=device)
+        trainer.model.network = network = built(trainer.model, X.shape[1])
+        for name, value in {"gain": 2, "shift": 1, "mean": 0.5, "variance": 3}.items():
+            network.arrays[f"1.{name}"][...] = value
+        return trainer
 
     assert_fits_as_the_reference(make, X, y, epochs=2)
 
@@ -170,14 +163,6 @@ def test_an_unknown_operation_is_an_error():
 
     with pytest.raises(NotImplementedError, match="CUDA has no Novel"):
         fastnn.Sequential([Dense(2), NovelLayer(0.1)]).predict(X, device="cuda")
-
-
-@dataclasses.dataclass(frozen=True)
-class ClippedSGD(SGD):
-    most: float = 0.0
-
-    def rule(self) -> Rule:
-        return super().rule()._replace(clip_norm=self.most)
 
 
 @pytest.mark.usefixtures("cuda_method")
@@ -197,7 +182,7 @@ def test_clipping(most):
     decay, factor = change(SGD(1, weight_decay=0.1), "numpy") + gradient, min(1, most / np.linalg.norm(gradient))
     assert (factor < 1) == (most < 1)
     np.testing.assert_allclose(
-        change(ClippedSGD(1, weight_decay=0.1, most=most), "cuda"), decay - factor * gradient, atol=1e-12
+        change(SGD(1, weight_decay=0.1, clip_norm=most), "cuda"), decay - factor * gradient, atol=1e-12
     )
 
 
@@ -419,7 +404,11 @@ def test_predictions_can_stay_on_the_device(last, calls):
     assert not has_nan
     assert max(data.size for _, data in reads) < len(table)
     np.testing.assert_array_equal(DeviceTable.borrowed(outputs).copy_to_host(), model.predict(table, device="cuda"))
+    kept = model.predict(table, device="cuda", keep_on_device=True)
+    np.testing.assert_array_equal(DeviceTable.borrowed(kept).copy_to_host(), model.predict(table, device="cuda"))
     table[-1] = 1e4
+    with pytest.raises(ValueError, match=r"X\[299\] overflows"):
+        model.predict(table, device="cuda", keep_on_device=True)
     assert backend.predict_on_device(network.scaled(Dataset(table)), output)[1]
     with pytest.raises(ValueError, match='needs device="cuda"'):
         network.backend("cpu").predict_on_device(Dataset(table), output)

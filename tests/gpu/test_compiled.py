@@ -2,6 +2,7 @@
 
 import re
 
+import numba
 import numpy as np
 import pytest
 
@@ -159,7 +160,7 @@ def test_the_disk_cache_is_keyed_on_the_code_and_survives_damage(tmp_path, monke
 
     made, ptx_of = [], compiler.ptx_of
     monkeypatch.setattr(compiler, "ptx_of", lambda *arguments: made.append(1) or ptx_of(*arguments))
-    monkeypatch.setattr(compiler.numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     assert [compiles(storing(1)), compiles(storing(1))] == [True, False]
     (path,) = tmp_path.rglob("*.cubin")
     for damaged in (b"", path.read_bytes()[:-9], path.read_bytes().replace(b"ELF", b"elf")):
@@ -167,5 +168,5 @@ def test_the_disk_cache_is_keyed_on_the_code_and_survives_damage(tmp_path, monke
         assert [compiles(storing(1)), compiles(storing(1))] == [True, False]
     assert compiles(storing(2))
     assert compiles(storing(1), 120)
-    monkeypatch.setattr(compiler.numba.config, "CACHE_DIR", str(path))  # a file, so nothing can be written there
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(path))  # a file, so nothing can be written there
     assert [compiles(storing(1)), compiles(storing(1))] == [True, True]

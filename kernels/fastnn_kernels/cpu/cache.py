@@ -9,7 +9,6 @@ import contextlib
 import functools
 import hashlib
 import pickle
-import secrets
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,11 @@ import numba
 from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
-from numba.misc.appdirs import user_cache_dir
 
+from .. import cache_files
 from ..digest import UNKNOWN, compiler_settings, source_digest
 
 BESIDE_SOURCE = Path(__file__).with_name("__pycache__")
-CHECKSUM_BYTES = 32
 
 
 class Cache(NullCache):
@@ -33,11 +31,9 @@ class Cache(NullCache):
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         for path in self._paths(signature, target_context.codegen()):
-            with contextlib.suppress(OSError):
-                content = path.read_bytes()
-                if content[:CHECKSUM_BYTES] == hashlib.sha256(payload := content[CHECKSUM_BYTES:]).digest():
-                    target_context.refresh()
-                    return CompileResult._rebuild(target_context, *pickle.loads(payload))
+            if (payload := cache_files.read(path)) is not None:
+                target_context.refresh()
+                return CompileResult._rebuild(target_context, *pickle.loads(payload))
         _announce()
         return None
 
@@ -45,10 +41,7 @@ class Cache(NullCache):
         payload = serialize.dumps(compiled._reduce())
         for path in self._paths(signature, compiled.codegen):
             with contextlib.suppress(OSError):  # and if nowhere is writable, each process compiles
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_suffix(f".{secrets.token_hex(8)}")
-                draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-                draft.replace(path)
+                cache_files.write(path, payload)
                 for other in BESIDE_SOURCE.glob("*.code"):  # elsewhere, another installation may need them
                     if not other.name.startswith(path.name[:16]):
                         other.unlink()
@@ -59,9 +52,7 @@ class Cache(NullCache):
             return []
         compiler = (sys.version, numba.__version__, llvmlite.__version__, codegen.magic_tuple(), compiler_settings())
         key = hashlib.sha256(repr((self._name, signature, compiler)).encode()).hexdigest()
-        chosen = numba.config.CACHE_DIR
-        folders = [Path(chosen, "fastnn")] if chosen else [BESIDE_SOURCE, Path(user_cache_dir("fastnn", False))]
-        return [folder / f"{digest[:16]}-{key[:24]}.code" for folder in folders]
+        return [folder / f"{digest[:16]}-{key[:24]}.code" for folder in cache_files.folders(BESIDE_SOURCE)]
 
 
 @functools.cache

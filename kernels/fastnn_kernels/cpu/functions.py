@@ -13,9 +13,9 @@ from ..staging import Pointer, Value, builder, kernel, span, stack_array, when
 from .compilation import exported
 from .job import Chunk, Job
 from .losses import row_weight
-from .matrix import Matrix
+from .matrix import Matrix, Operands, operands
 from .packing import transposed
-from .schedule.instructions import Instruction, Operand
+from .schedule.instructions import Instruction
 from .tables import tally
 
 
@@ -30,15 +30,11 @@ def call(job: Any, op: Any, chunk: Chunk, spare: Pointer) -> None:
 def compiled(formula: Elementwise | RowLoss, dtype: np.dtype) -> Any:
     """Its `address` takes what `call` gives."""
 
-    def staged(job: Job, op: Instruction, spare: Pointer, chunk: Chunk) -> None:
-        def rows(operand: Operand) -> Matrix:
-            start = job.scratch + (operand.start + chunk.place * operand.stride) * dtype.itemsize
-            return Matrix(Pointer.at(np.where(operand.start == 0, 0, start), dtype), operand.stride)
-
+    def staged(job: Job, op: Instruction, spare: Pointer, chunk: Chunk, on: Operands) -> None:
         if isinstance(formula, Elementwise):
-            _activate(formula, chunk.mine, op.columns, rows(op.source), rows(op.target), rows(op.slopes))
+            _activate(formula, chunk.mine, op.columns, on.source, on.target, on.slopes)
         else:
-            _score(formula, job, op, chunk, spare, rows(op.source), rows(op.target), rows(op.deltas))
+            _score(formula, job, op, chunk, spare, on.source, on.target, on.deltas)
 
     def function(
         job: Job,
@@ -54,7 +50,8 @@ def compiled(formula: Elementwise | RowLoss, dtype: np.dtype) -> Any:
         h: int,
         i: int,
     ) -> None:
-        body(job, op, spare, Chunk(a, b, c, d, e, f, g, h, i))
+        chunk = Chunk(a, b, c, d, e, f, g, h, i)
+        body(job, op, spare, chunk, operands(job, op, chunk.place, 0, spare))
 
     # The disk cache and the linker both go by name.
     widths = "_".join(str(width) for width in vars(formula).values() if isinstance(width, int))

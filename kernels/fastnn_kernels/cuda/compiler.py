@@ -1,23 +1,19 @@
 """From a kernel to a GPU's machine code, by NVVM and the linker. Neither needs a GPU.
 
-The result is kept on disk, under a hash of the emitted code and of all that compiles it. A file carries a
-checksum and appears whole or not at all, so one that is damaged is only a miss.
+The result is kept on disk, under a hash of the emitted code and of all that compiles it.
 """
 
 import contextlib
 import hashlib
 import os
-import secrets
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import numba
 import numpy as np
 from cuda.bindings import nvjitlink, nvvm
 from llvmlite import ir
-from numba.misc.appdirs import user_cache_dir
 
+from .. import cache_files
 from ..staging import Value, builder, emitting
 from .block import ALIGNMENT, SHARED_SPACE, GpuBlock, Kernel, generic, special_register
 
@@ -27,7 +23,6 @@ DATA_LAYOUT = (
 )
 NEWEST_PTX = 90  # for later GPUs NVVM wants another dialect of IR, and the linker compiles this PTX for them
 OPTIONS = ["-prec-div=0", "-prec-sqrt=0"]  # float32 division and square root to 2 ulp, with no slow path
-CHECKSUM_BYTES = 32
 
 
 def emitted(kernel: Kernel) -> str:
@@ -83,22 +78,12 @@ def compiled(kernels: Iterable[Kernel], capability: int) -> list[bytes]:
         return [job.result() for job in [pool.submit(_cubin, emitted(kernel), capability) for kernel in kernels]]
 
 
-def cache_folder() -> Path:
-    chosen = numba.config.CACHE_DIR
-    return Path(chosen, "fastnn") if chosen else Path(user_cache_dir("fastnn", False))
-
-
 def _cubin(source: str, capability: int) -> bytes:
     key = repr((source, capability, OPTIONS, nvvm.version(), nvjitlink.version()))
-    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.cubin"
-    with contextlib.suppress(OSError):
-        content = path.read_bytes()
-        if content[:CHECKSUM_BYTES] == hashlib.sha256(cubin := content[CHECKSUM_BYTES:]).digest():
-            return cubin
-    cubin, _ = assembled(ptx_of(source, capability), capability)
-    with contextlib.suppress(OSError):  # if nowhere is writable, each process compiles
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{secrets.token_hex(8)}")
-        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-        draft.replace(path)
+    (folder,) = cache_files.folders()
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.cubin"
+    if (cubin := cache_files.read(path)) is None:
+        cubin, _ = assembled(ptx_of(source, capability), capability)
+        with contextlib.suppress(OSError):  # if nowhere is writable, each process compiles
+            cache_files.write(path, cubin)
     return cubin

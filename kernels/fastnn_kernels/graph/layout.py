@@ -4,7 +4,7 @@ Every row starts on a cache line and is padded with zeros to the next, so kernel
 vectors of any width up to a line. Every kernel keeps the padding zero.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,11 @@ class Layout:
             rows, columns = (columns, rows) if transposed else (rows, columns)
             self.segments[name] = Segment(self.size, rows, columns, row_stride(columns, dtype), transposed)
             self.size += rows * row_stride(columns, dtype)
+
+    def places(self, names: Iterable[str]) -> np.ndarray:
+        """Where these parameters' numbers lie in the buffer, one after another and without the padding."""
+        views = self.views(np.arange(self.size))
+        return np.concatenate([views[name].ravel() for name in names])
 
     def views(self, buffer: np.ndarray) -> dict[str, np.ndarray]:
         """Each parameter's part of `buffer`, in its own shape."""
