@@ -327,7 +327,7 @@ class Trainer(Saved):
         if ranks.size == 1:
             return
         model, state = self._model, self._current_state()
-        ranks.agree("model", f"{list(model.layers)} in {model.dtype}")
+        ranks.agree("model", (list(model.layers), model.dtype.name))
         ranks.agree("settings", {"loss": self.loss, "precision": self.precision, **arguments})
         buffers: list[Any] = [*model.network.statistics.values(), model.network.parameters] if model.network else []
         buffers += [state.used] if state else []

@@ -219,3 +219,8 @@ def test_ranks_on_one_machine_divide_its_cores(whole_teams, monkeypatch):
     classifier(wide, comm=COMM, batch_size=300).fit(*mine(*data), epochs=1)
     fastnn.cross_validate(classifier(wide, batch_size=300), *data, folds=COMM.size, epochs=1, comm=COMM)
     assert set(whole_teams) == {1}
+
+
+def test_functions_that_differ_only_in_their_steps_are_refused():
+    with pytest.raises(ValueError, match="same model"):
+        classifier(Dense(4, lambda z: z * (1 + COMM.rank)), comm=COMM).fit(*mine(X, Y), epochs=1)
