@@ -10,7 +10,7 @@ from ._training.run import DivergenceError
 from .activations import LeakyReLU, RandomizedReLU
 from .callbacks import Checkpoint
 from .history import Epoch, History
-from .layers import Activation, BatchNorm, Dense, Dropout, LayerNorm, Residual
+from .layers import Activation, BatchNorm, Dense, Dropout, Encode, LayerNorm, Residual
 from .losses import Quantile
 from .model import Sequential, load
 from .optimizers import LBFGS, SGD, Adam, RMSprop
@@ -21,6 +21,7 @@ from .trainer import Trainer
 if TYPE_CHECKING:
     from .estimators import MLPClassifier, MLPRegressor
     from .selection import Ensemble, cross_validate, grid_search
+    from .tabular import TabularClassifier, TabularRegressor
 
 _migration.install(DivergenceError)
 
@@ -28,6 +29,8 @@ _migration.install(DivergenceError)
 _ON_FIRST_USE = {
     "MLPClassifier": "estimators",
     "MLPRegressor": "estimators",
+    "TabularClassifier": "tabular",
+    "TabularRegressor": "tabular",
     "Ensemble": "selection",
     "cross_validate": "selection",
     "grid_search": "selection",
@@ -44,6 +47,7 @@ __all__ = [
     "Dense",
     "DivergenceError",
     "Dropout",
+    "Encode",
     "Ensemble",
     "Epoch",
     "ExponentialDecay",
@@ -60,6 +64,8 @@ __all__ = [
     "Sequential",
     "Standardize",
     "StepDecay",
+    "TabularClassifier",
+    "TabularRegressor",
     "TargetScale",
     "Trainer",
     "WarmUp",

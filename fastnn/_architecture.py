@@ -10,6 +10,7 @@ import numpy as np
 
 from fastnn_kernels.formulas import operand_names
 from fastnn_kernels.graph import operations as ops
+from fastnn_kernels.graph.encoding import Encoding
 from fastnn_kernels.graph.tensors import Graph, Mode, Operation, Parameter, Tensor
 
 KEPT_ARCHITECTURES = 128
@@ -22,6 +23,7 @@ class Layer:
     """A frozen description. It says once, in `forward`, what its parameters are and what it computes."""
 
     scales: ClassVar[str | None] = None  # for a scaler, "inputs" or "targets"
+    encodes: ClassVar[bool] = False
 
     @property
     def needs_batches(self) -> bool:
@@ -54,7 +56,8 @@ class Declared(NamedTuple):
 class Scope:
     """One layer's place in a graph. `path` is its position in the model, and then in the layers that hold it."""
 
-    def __init__(self, graph: Graph, layer: Layer, path: tuple[int, ...], scopes: list["Scope"]) -> None:
+    def __init__(self, graph: Graph, layer: Layer, path: tuple[int, ...], scopes: list["Scope"], encoding: Encoding | None = None) -> None:
+        self.encoding = encoding
         self.graph, self.layer, self.path, self._scopes = graph, layer, path, scopes
         self.name, self.mode = ".".join(map(str, path)), graph.mode
         self.stream = path[0] if len(path) == 1 else zlib.crc32(self.name.encode()) >> 1  # of its noise
@@ -80,7 +83,12 @@ class Scope:
 
 
 class Architecture:
-    def __init__(self, layers: tuple[Layer, ...], inputs: int, dtype: np.dtype) -> None:
+    """With an `encoding`, its inputs are the cells of an encoded row."""
+
+    def __init__(self, layers: tuple[Layer, ...], inputs: int, dtype: np.dtype, encoding: Encoding | None = None) -> None:
+        self.encoding, self.encodes = encoding, layers[0].encodes
+        if self.encodes and len(layers) == 1:
+            raise ValueError("Encode needs a Dense layer after it")
         self.layers, self.inputs, self.dtype = layers, inputs, dtype
         self.inference, self.taps, self.scopes = self._trace(Mode.INFERENCE)
         self.training, self.layout = self._trace(Mode.TRAINING)[0], self.inference.layout
@@ -94,7 +102,7 @@ class Architecture:
         """The graph, each layer's output in it, and every layer's scope, depth first."""
         graph, taps, scopes = Graph(self.inputs, self.dtype, mode), list[Tensor](), list[Scope]()
         for index, layer in enumerate(self.layers):
-            graph.output = layer.forward(graph.output, Scope(graph, layer, (index,), scopes))
+            graph.output = layer.forward(graph.output, Scope(graph, layer, (index,), scopes, self.encoding))
             taps.append(graph.output)
         return graph, taps, scopes
 

@@ -10,10 +10,11 @@ import numpy as np
 from fastnn_kernels.graph.tensors import Tensor
 from fastnn_kernels.memory import aligned_zeros
 
-from ._architecture import Architecture
+from ._architecture import Architecture, Layer, architecture_of
 from ._backends import backend_class
 from ._backends.protocol import Backend, Dataset, Scaling
 from ._data.tables import all_finite
+from ._encoder import Encoder
 from ._memory import require_memory
 from .scalers import Scaler, Statistics
 
@@ -39,14 +40,33 @@ class Network:
     split_rows = 0  # that the table had when rows were first held out of it
     optimizer_states = 0  # that have begun on it, each with noise of its own
 
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture, layout = architecture, architecture.layout
+    def __init__(self, architecture: Architecture, encoder: Encoder | None = None) -> None:
+        self.architecture, self.encoder, layout = architecture, encoder, architecture.layout
         require_memory(3 * layout.size * layout.dtype.itemsize, "building")  # weights are drawn in float64
         self.parameters = aligned_zeros(layout.size, layout.dtype)
         self.statistics: Mapping[str, Statistics] = {}  # by what they scale
         self.revision = 0  # of the statistics
         self.predictor: Any = None  # the CPU's, for a few rows
         self._backends: dict[str, Backend] = {}
+
+    @staticmethod
+    def of(layers: tuple[Layer, ...], inputs: int, dtype: np.dtype, encoder: Encoder | None) -> "Network":
+        return Network(_architecture(layers, inputs, dtype, encoder), encoder)
+
+    @property
+    def inputs(self) -> int:
+        """The columns of its X."""
+        return len(self.encoder.columns) if self.encoder else self.architecture.inputs
+
+    @property
+    def awaits_encoder(self) -> bool:
+        """Until its `Encode` is fitted, it stands in for a network whose first layer's size is not known."""
+        return self.architecture.encodes and not self.encoder
+
+    def fitted_encoder(self) -> Encoder | None:
+        if self.awaits_encoder:
+            raise ValueError("Encode is not fitted yet: call Trainer.fit first")
+        return self.encoder
 
     def initialize(self, seed: int) -> Self:
         for scope in self.architecture.scopes:
@@ -58,17 +78,19 @@ class Network:
         return self
 
     def copy(self) -> "Network":
-        other = Network(self.architecture)
+        other = Network(self.architecture, self.encoder)
         other.parameters[...], other.statistics = self.parameters, self.statistics
         vars(other).update((name, getattr(self, name)) for name in RECORDS)
         return other
 
-    def carried_to(self, architecture: Architecture, seed: int, first: int = 0) -> "Network":
-        """A network of other layers, which has this one's numbers for those from position `first` on."""
-        new, old = Network(architecture).initialize(seed), self.architecture
+    def carried_to(self, new: "Network", seed: int, first: int = 0) -> "Network":
+        """`new`, with this one's numbers for those of its layers, from position `first` on."""
+        architecture, old = new.initialize(seed).architecture, self.architecture
         for name, array in new.arrays.items():
             position, rest = name.split(".", 1)
-            array[...] = self.arrays.get(f"{int(position) + first}.{rest}", array)
+            kept = self.arrays.get(f"{int(position) + first}.{rest}", array)
+            if not (self.awaits_encoder and name == "1.weights" and new.encoder):
+                array[...] = kept
         new.set_statistics({side: x for side, x in self.statistics.items() if side in architecture.scalers})
         new.columns, new.split_rows, new.optimizer_states = (
             None if first else self.columns,
@@ -129,16 +151,23 @@ class Network:
         outputs, loss = self.backend(device).open(data).infer(output, None, threads)
         return outputs, int(np.isnan(outputs).any(1).argmax()) if np.isnan(loss) else None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, *, with_encoder: bool = True) -> dict[str, Any]:
         """Plain arrays by name, with no trace of layout or device."""
         arrays = plain(self.arrays)
         for side, statistics in self.statistics.items():
             arrays |= {f"{self.architecture.scalers[side]}.{name}": x for name, x in statistics._asdict().items()}
-        return {"arrays": arrays} | {name: getattr(self, name) for name in RECORDS}
+        encoder = {"encoder": self.encoder.describe()} if self.encoder and with_encoder else {}
+        return {"arrays": arrays} | encoder | {name: getattr(self, name) for name in RECORDS}
 
     @staticmethod
-    def described(architecture: Architecture, kept: Mapping[str, Any]) -> "Network":
+    def described(
+        layers: tuple[Layer, ...], inputs: int, dtype: np.dtype, kept: Mapping[str, Any], encoder: Encoder | None = None
+    ) -> "Network":
         """Nothing is allocated until the sizes that are declared are known to be those of the arrays."""
+        encoder = encoder or (kept.get("encoder") and Encoder.described(kept["encoder"]))
+        if encoder and not (layers[0].encodes and len(encoder.columns) == inputs):
+            raise ValueError("its encoder does not fit its layers")
+        architecture = _architecture(layers, inputs, dtype, encoder or None)
         arrays, widths = dict(kept["arrays"]), {"inputs": architecture.inputs, "targets": architecture.outputs}
         statistics = {}
         for side, index in architecture.scalers.items():
@@ -151,7 +180,7 @@ class Network:
         if odd := [name for name, item in architecture.declared.items() if not item.signed and arrays[name].min() < 0]:
             raise ValueError(f"the array {odd[0]!r} has a negative value, which no training gives")
 
-        network = Network(architecture)
+        network = Network(architecture, encoder or None)
         fill(network.arrays, arrays)
         network.set_statistics(statistics)
         for name, width in (("columns", architecture.inputs), ("target_columns", architecture.outputs)):
@@ -164,6 +193,12 @@ class Network:
                 raise ValueError(f"its {name} is {kept[name]!r:.40}, which no training gives")
             setattr(network, name, kept[name])
         return network
+
+
+def _architecture(layers: tuple[Layer, ...], inputs: int, dtype: np.dtype, encoder: Encoder | None) -> Architecture:
+    if encoder:
+        return architecture_of(layers, encoder.encoding.cells, dtype, encoder.encoding)
+    return architecture_of(layers, inputs, dtype)
 
 
 def plain(views: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from fastnn_kernels.cpu.predictor import NumbaValue
 
-from ._architecture import architecture_of
 from ._files.saved import Saved
 from ._network import Network
 
@@ -21,9 +20,9 @@ class Predictor(NumbaValue, Saved):
 
     def _describe(self) -> dict[str, Any]:
         architecture = self._networks[0].architecture
-        sizes = {"layers": architecture.layers, "inputs": architecture.inputs, "dtype": architecture.dtype.name}
+        sizes = {"layers": architecture.layers, "inputs": self.inputs, "dtype": architecture.dtype.name}
         return sizes | {"members": [network.describe() for network in self._networks]}
 
     def _restore(self, kept: Mapping[str, Any]) -> None:
-        architecture = architecture_of(kept["layers"], kept["inputs"], np.dtype(kept["dtype"]))
-        Predictor.__init__(self, [Network.described(architecture, member) for member in kept["members"]])
+        sizes = kept["layers"], kept["inputs"], np.dtype(kept["dtype"])
+        Predictor.__init__(self, [Network.described(*sizes, member) for member in kept["members"]])

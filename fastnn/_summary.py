@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._architecture import Architecture, Layer
+from ._encoder import Encoder
 
 
 def summary_table(layers: Sequence[Layer], architecture: Architecture | None, dtype: np.dtype) -> str:
@@ -17,14 +18,28 @@ def summary_table(layers: Sequence[Layer], architecture: Architecture | None, dt
     for index, layer in enumerate(layers):
         width, size = (f"{architecture.taps[index].width:,}", f"{sizes[index]:,}") if architecture else ("?", "?")
         rows.append((str(index), _brief(layer), width, size))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, "><>>", widths, strict=True))
-        for row in rows
-    ]
+    lines = _aligned(rows, "><>>")
     if architecture is None:
         return "\n".join([*lines, f"{dtype}; sizes follow from the first data"])
-    return "\n".join([*lines, f"{architecture.inputs:,} inputs, {sum(sizes):,} parameters, {dtype}"])
+    return "\n".join([*lines, f"{architecture.taps[0].width if architecture.encodes else architecture.inputs:,} inputs, {sum(sizes):,} parameters, {dtype}"])
+
+
+def columns_table(encoder: Encoder) -> str:
+    """A name that a terminal would act on is quoted."""
+    rows = [
+        (name if name.isprintable() else repr(name), kind or "", column.treatment)
+        for column in encoder.columns
+        for name, kind, *_ in [column]
+    ]
+    return "\n".join(_aligned([("column", "kind", "encoded as"), *rows], "<<<"))
+
+
+def _aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in rows
+    ]
 
 
 def _brief(layer: Any) -> str:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from fastnn_kernels.graph import operations as ops
+from fastnn_kernels.graph.encoding import Encoded
 from fastnn_kernels.graph.tensors import Mode, Tensor
 
 from . import activations
 from ._architecture import Layer, Scope
-from ._arguments import SMALLEST_EPSILON, choice, count, description, flag, number, settle
+from ._arguments import SMALLEST_EPSILON, choice, count, description, flag, number, optional_count, settle
 from ._initializers import INITIALIZERS, KERAS_NAMES
 from .activations import ActivationLike
 
@@ -51,10 +52,37 @@ class Dense(Layer):
             "weights", x.width, self.units, start=start, rate=rate, decays=True, l1=self.l1, l2=self.l2
         )
         bias = scope.parameter("bias", self.units, rate=rate) if self.bias else None
-        return activations.applied(self.activation, scope(ops.Linear(x, weights, bias)), scope)
+        return activations.applied(self.activation, scope(ops.linear(x, weights, bias)), scope)
 
     def ending(self, earlier: str) -> str:
         return str(self.activation)
+
+
+MOST_BINS = 1024
+
+
+@description
+class Encode(Layer):
+    """Takes a raw table: numbers, text, categories, dates and gaps. It goes first, and a `Dense` follows it.
+
+    A number is cut into at most `bins` bins at its quantiles; by default 16 to 64, by the number of rows.
+    Text has an input for each level with 5 rows or more. Like a scaler, it keeps what its first fit learns.
+    """
+
+    bins: int | None = None
+
+    encodes = True
+
+    def __post_init__(self) -> None:
+        settle(self, bins=optional_count("bins", self.bins))
+        if (self.bins or 0) > MOST_BINS:
+            raise ValueError(f"bins must be at most {MOST_BINS}, not {self.bins}")
+
+    def bins_for(self, rows: int) -> int:
+        return self.bins or int(np.clip(rows**0.5 / 4, 16, 64))
+
+    def forward(self, x: Tensor, scope: Scope) -> Tensor:
+        return Encoded("Encoded", scope.encoding.inputs, x, scope.encoding) if scope.encoding else x
 
 
 @description
@@ -160,8 +188,8 @@ class Residual(Layer):
 
     def __post_init__(self) -> None:
         settle(self, layers=listed(self.layers))
-        if not self.layers or any(layer.scales for layer in self.layers):
-            raise ValueError("a Residual holds one layer or more, and no scaler")
+        if not self.layers or any(layer.scales or layer.encodes for layer in self.layers):
+            raise ValueError("a Residual holds one layer or more, and no scaler or Encode")
 
     @property
     def needs_batches(self) -> bool:

@@ -11,17 +11,19 @@ from numpy.typing import ArrayLike, DTypeLike
 from ._architecture import Layer, architecture_of
 from ._arguments import count, flag, optional_count, real_dtype
 from ._backends.protocol import Dataset
+from ._data.raw import raw_table
 from ._data.sparse import is_sparse, sparse_table
 from ._data.tables import check_names, column_names, feature_table, first_where, real_array
 from ._exports import Exported
 from ._files import storage
 from ._files.saved import Saved, restore
 from ._network import Network, fill
-from ._summary import summary_table
-from .layers import listed
+from ._summary import columns_table, summary_table
+from .layers import Dense, listed
 from .scalers import Statistics
 
 MOST_LAYERS = 10_000
+WHOLE_KINDS = ("Ensemble", "TabularClassifier", "TabularRegressor")  # of any other file, `load` gives the model
 
 
 class Sequential(Saved, Exported):
@@ -58,7 +60,7 @@ class Sequential(Saved, Exported):
 
     @property
     def inputs(self) -> int | None:
-        return self.network.architecture.inputs if self.network else self._inputs
+        return self.network.inputs if self.network else self._inputs
 
     @property
     def seed(self) -> int:
@@ -75,6 +77,10 @@ class Sequential(Saved, Exported):
             raise ValueError("TargetScale must be the last layer")
         if len(layers) > MOST_LAYERS:
             raise ValueError(f"a model has at most {MOST_LAYERS:,} layers")
+        if len(layers) == 2 and layers[0].encodes and not isinstance(layer, Dense):
+            raise ValueError(f"the layer after Encode must be Dense, not {type(layer).__name__}; Encode also scales")
+        if self._layers and layer.encodes:
+            raise ValueError("Encode must be the first layer")
         if self._layers and layer.scales == "inputs":
             raise ValueError(f"{type(layer).__name__} must be the first layer; between layers, use BatchNorm")
         self._rebuild(layers)
@@ -96,8 +102,9 @@ class Sequential(Saved, Exported):
             raise ValueError(f"that slice has none of the model's {len(self._layers)} layers")
         part = Sequential(self._layers[positions], seed=self._seed, dtype=self._dtype)
         if old:
-            width = old.architecture.taps[kept.start - 1].width if kept.start else old.architecture.inputs
-            part.network = old.carried_to(architecture_of(part.layers, width, self._dtype), self._seed, kept.start)
+            width = old.architecture.taps[kept.start - 1].width if kept.start else old.inputs
+            new = Network.of(part.layers, width, self._dtype, None if kept.start else old.encoder)
+            part.network = old.carried_to(new, self._seed, kept.start)
         return part
 
     __iter__ = None  # or `__getitem__` would pass for it
@@ -122,12 +129,14 @@ class Sequential(Saved, Exported):
         network = self.network
         if network is not None and (predictor := network.predictor) is not None and layer is None and device == "cpu":
             unlimited = threads is None or (type(threads) is int and threads > 0)
-            if unlimited and not keep_on_device and (outputs := predictor.predict(X)) is not None:
+            if unlimited and not (keep_on_device or network.encoder) and (outputs := predictor.predict(X)) is not None:
                 return outputs
 
-        (features, network), last = checked_features(self, X, "X"), len(self._layers) - 1
-        output = None if layer is None or self._position(layer) == last else network.architecture.taps[layer]
         threads, keep_on_device = optional_count("threads", threads), flag("keep_on_device", keep_on_device)
+        (features, network), last = checked_features(self, X, "X", threads=threads), len(self._layers) - 1
+        if network.encoder and layer is not None and self._position(layer) == 0:
+            raise ValueError("Encode's output is never spelled out; the first that can be had is layer=1")
+        output = None if layer is None or self._position(layer) == last else network.architecture.taps[layer]
         outputs, spoilt_row = network.predict(features, output, device, threads, keep_on_device)
         if spoilt_row is not None:
             raise ValueError(f"X[{spoilt_row}] overflows {self._dtype} inside the network, which gives NaN")
@@ -136,6 +145,8 @@ class Sequential(Saved, Exported):
 
     def input_gradient(self, X: ArrayLike, *, device: str = "cpu", threads: int | None = None) -> np.ndarray:
         """Each of `predict`'s outputs differentiated by each input, in your units: (rows, outputs, inputs)."""
+        if self._layers and self._layers[0].encodes:
+            raise ValueError("a model that begins with Encode has no input gradient: it reads text and bins")
         features, network = checked_features(self, X, "X")
         scaling, target_scaling = network.scalings()
         session = network.backend(device).open(Dataset(features, feature_scaling=scaling))
@@ -156,7 +167,7 @@ class Sequential(Saved, Exported):
         `Dense` has W, of shape (inputs, units), and b. `BatchNorm` has its gain, shift, mean and
         variance, and `LayerNorm` its gain and shift. A scaler, once it is fitted, has its offset and spread.
         """
-        network = built(self)
+        (network := built(self)).fitted_encoder()
         own = [network.arrays[name] for name in network.architecture.listed]
         arrays = (*network.statistics.get("inputs", ()), *own, *network.statistics.get("targets", ()))
         return [np.array(array, order="C") for array in arrays]
@@ -165,6 +176,7 @@ class Sequential(Saved, Exported):
         """Takes what `get_weights` gives. The scalers' statistics may be left out, and then stay."""
         arrays = [real_array(array, f"weights[{position}]") for position, array in enumerate(weights)]
         network = built(self, len(arrays[0]) if arrays and arrays[0].ndim else None)
+        network.fitted_encoder()
         own = len(network.architecture.listed)
         choices = {own + 2 * len(sides): sides for sides in ((), network.architecture.scalers, network.statistics)}
         if len(arrays) not in choices:
@@ -198,7 +210,10 @@ class Sequential(Saved, Exported):
         print(self)
 
     def __str__(self) -> str:
-        sized = architecture_of(self._layers, self.inputs, self._dtype) if self.inputs and self._layers else None
+        if self.network and self.network.encoder:
+            return f"{columns_table(self.network.encoder)}\n\n{summary_table(self._layers, self.network.architecture, self._dtype)}"
+        is_sized = self.inputs and self._layers and not self._layers[0].encodes
+        sized = architecture_of(self._layers, self.inputs, self._dtype) if is_sized else None
         return summary_table(self._layers, sized, self._dtype)
 
     def __repr__(self) -> str:
@@ -218,7 +233,7 @@ class Sequential(Saved, Exported):
 
     def _rebuild(self, layers: tuple[Layer, ...]) -> None:
         if (old := self.network) and layers != self._layers:
-            self.network = old.carried_to(architecture_of(layers, old.architecture.inputs, self._dtype), self._seed)
+            self.network = old.carried_to(Network.of(layers, old.inputs, self._dtype, old.encoder), self._seed)
         self._layers = layers
 
     def _describe(self) -> dict[str, Any]:
@@ -229,13 +244,13 @@ class Sequential(Saved, Exported):
         seed = count("seed", kept["seed"], 0)
         Sequential.__init__(self, kept["layers"], inputs=kept["inputs"], seed=seed, dtype=kept["dtype"])
         if self._layers and self._inputs:
-            self.network = Network.described(architecture_of(self._layers, self._inputs, self._dtype), kept)
+            self.network = Network.described(self._layers, self._inputs, self._dtype, kept)
 
 
 def load(path: storage.PathLike) -> Any:
-    """The model or ensemble in a file that a `save` wrote. Loading runs no code from the file."""
+    """The model, ensemble or tabular estimator in a file that a `save` wrote. Loading runs no code from the file."""
     with storage.reading(path) as kept:
-        return restore(kept) if kept.get("kind") == "Ensemble" else restore(kept.get("model", kept), Sequential)
+        return restore(kept) if kept.get("kind") in WHOLE_KINDS else restore(kept.get("model", kept), Sequential)
 
 
 def built(model: Sequential, inputs: int | None = None) -> Network:
@@ -249,7 +264,15 @@ def built(model: Sequential, inputs: int | None = None) -> Network:
     return Network(architecture_of(model.layers, inputs, model.dtype)).initialize(model.seed)
 
 
-def checked_features(model: Sequential, X: Any, name: str, network: Network | None = None) -> tuple[Any, Network]:
+def checked_features(
+    model: Sequential, X: Any, name: str, network: Network | None = None, *, threads: int | None = None, to_fit: bool = False
+) -> tuple[Any, Network]:
+    """As a backend takes them; but a table that an `Encode` is yet `to_fit` stays raw."""
+    if model.layers and model.layers[0].encodes:
+        table = raw_table(X, name)
+        network = network or built(model, table.shape[1])
+        encoder = network.encoder if to_fit else network.fitted_encoder()
+        return encoder.positions(table, model.dtype, threads) if encoder else table, network
     scaled, sparse = bool(model.layers and model.layers[0].scales), is_sparse(X)
     features = sparse_table(X, name, model.dtype) if sparse else feature_table(X, name, None if scaled else model.dtype)
     network = network or built(model, features.shape[1])

@@ -163,7 +163,7 @@ class Trainer(Saved):
 
     def _started(self, X: Any, y: Any, options: Options, ranks: Ranks, show: Any) -> TrainingRun:
         model, loss = self._model, loss_of(self)
-        data, held_out, network = preparation.for_fit(model, loss, X, y, options)
+        data, held_out, network = preparation.for_fit(model, loss, X, y, options, optional_count("threads", self.threads))
         ranks.agree("columns", (column_names(X), column_names(y), network.architecture.inputs))
         loss = loss.bound(outputs := network.architecture.outputs, data.targets)
         settings = settings_of(self, loss, outputs)
@@ -182,6 +182,7 @@ class Trainer(Saved):
             ranks=ranks,
         )
         held_X = X if held_out is None else options.validation[0]
+        split, network = split.encoded(network, model.seed, self.threads)
         data, held_out = split.fitted(network)
         sides = [(data, X), (held_out, held_X)][: 1 + bool(held_out)]
         monitor = monitor_for(options, loss.task, lambda: model, sides, ranks)
@@ -226,8 +227,8 @@ class Trainer(Saved):
                 if not (stepper and stepper.labels == labels and stepper.state is state):
                     stepper = network.backend(self.device).stepper(state, settings, network.scalings(), labels, limits)
                     self._stepper, self._stepper_made_for = stepper, self._stepper_needs()
-                    # Only the long way checks that probabilities sum to 1.
-                    self._stepper_checks_targets = labels or loss.formula != "cross_entropy"
+                    # Only the long way encodes, and checks that probabilities sum to 1.
+                    self._stepper_checks_targets = (labels or loss.formula != "cross_entropy") and not network.encoder
                 if stepper and (result := stepper.step(data.features, data.targets, data.weights)) is not None:
                     return result
             run = TrainingRun(
@@ -257,7 +258,8 @@ class Trainer(Saved):
         with exclusive(self._model):
             if isinstance(self._optimizer, LBFGS):
                 raise TypeError("LBFGS searches along the loss itself, so it cannot apply a gradient; use fit or step")
-            gradient = gradients.flattened(network := built(self._model), arrays)
+            (network := built(self._model)).fitted_encoder()
+            gradient = gradients.flattened(network, arrays)
             settings = settings_of(self, losses.NAMED["mse"], 1)
             gradients.apply(self._adopt(network, None, None), gradient, settings, self._tracked, self.device)
             self._tracked = {}
@@ -330,6 +332,7 @@ class Trainer(Saved):
         ranks.agree("model", (list(model.layers), model.dtype.name))
         ranks.agree("settings", {"loss": self.loss, "precision": self.precision, **arguments})
         buffers: list[Any] = [*model.network.statistics.values(), model.network.parameters] if model.network else []
+        buffers += [model.network.encoder.knots] if model.network and model.network.encoder else []
         buffers += [state.used] if state else []
         digest = (model.seed, self._paused is None, *(zlib.crc32(np.ascontiguousarray(x).data) for x in buffers))
         if len(set(digests := ranks.gather("the state's digest", digest))) > 1:

@@ -4,6 +4,7 @@ Wrapping a frame takes longer than predicting a row, so one whose columns are al
 converted whole by its own library.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import narwhals as nw
 import numpy as np
 from narwhals.dependencies import get_pandas, get_polars, get_pyarrow
 
+from .raw import Coded, Numbers, RawTable, from_values
 from .tables import BLOCK_BYTES, SMALL_BYTES, cell, check_range, from_objects
 
 _PLAIN: set[Any] = set()  # the Polars and Arrow types that Narwhals has called plain numbers
@@ -112,3 +114,43 @@ def _column(column: nw.Series[Any], where: Callable[..., str]) -> np.ndarray:
     if in_numpy and (array := column.to_numpy()).dtype.kind in "biuf":
         return array
     return from_objects(np.fromiter(column.to_list(), object), lambda index: where(*index))
+
+
+def raw_frame(values: Any, name: str, names: tuple[str, ...]) -> RawTable:
+    """pandas is read directly, since Narwhals would take longer over its columns than a small fit does."""
+    if _is(values, get_pandas(), "DataFrame"):
+        return RawTable(name, values.shape, names, functools.partial(_pandas_column, values), lambda: values.to_numpy(object).tolist())
+    native = as_table(values)
+    frame = functools.cache(lambda: nw.from_native(native, eager_only=True))  # once repeated names are refused
+    return RawTable(name, native.shape, names, lambda index: _raw_column(frame()[:, index]), lambda: frame().rows())
+
+
+def _pandas_column(frame: Any, index: int) -> Numbers | Coded:
+    series = frame[frame.columns[index]]
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufmM":
+        return from_values(series.to_numpy())
+    if dtype.kind in "biuf":
+        return Numbers(series.to_numpy(np.float64, na_value=np.nan))
+    if _is(dtype, get_pandas(), "DatetimeTZDtype"):
+        return from_values(series.dt.tz_convert(None).to_numpy())
+    try:
+        codes, distinct = get_pandas().factorize(series.to_numpy() if dtype.kind == "O" and isinstance(dtype, np.dtype) else series.array)
+    except (TypeError, NotImplementedError):  # nested values, which are refused by name later
+        return from_values(series.tolist())
+    return Coded(codes + 1, [None, *distinct.tolist()], dtype.name == "category")
+
+
+def _raw_column(column: nw.Series[Any]) -> Numbers | Coded:
+    dtype = column.dtype
+    if dtype == nw.Boolean or dtype.is_numeric():
+        plain = _is_plain(dtype) and not column.null_count()
+        return Numbers((column if plain else column.cast(nw.Float64)).to_numpy())
+    if dtype in (nw.Datetime, nw.Date, nw.Duration):
+        zoned = getattr(dtype, "time_zone", None)
+        return from_values((column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else column).to_numpy())
+    if dtype not in (nw.String, nw.Categorical, nw.Enum):
+        return from_values(column.to_list())
+    text = column.cast(nw.String).fill_null("")
+    distinct = text.unique().to_list()
+    return Coded(text.replace_strict(distinct, range(len(distinct)), return_dtype=nw.Int32).to_numpy(), distinct)

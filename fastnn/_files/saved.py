@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 
 from .migration import from_version_1
 
-VERSION = 2
+VERSION = 3
 # Where each kind of thing is defined today. A description names only the kind.
 HOMES = {
     "Sequential": "fastnn.model",
     "Predictor": "fastnn._predictor",
     "Trainer": "fastnn.trainer",
     **dict.fromkeys(["MLPClassifier", "MLPRegressor"], "fastnn.estimators"),
+    **dict.fromkeys(["TabularClassifier", "TabularRegressor"], "fastnn.tabular"),
     "Ensemble": "fastnn.selection.ensemble",
     **dict.fromkeys(["CrossValidation", "Candidate", "Search"], "fastnn.selection.results"),
 }
@@ -29,7 +30,7 @@ def upgraded(kind: str, description: Mapping[str, Any]) -> Mapping[str, Any]:
     if "kind" not in description or "version" not in description:
         return from_version_1(kind, dict(description))
     check_version(description["version"])
-    return description
+    return description  # version 3 only adds to version 2
 
 
 class Saved:

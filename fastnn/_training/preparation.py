@@ -1,6 +1,8 @@
 """From a fit's arguments to datasets. Nothing in the model changes until all of them are known to be good."""
 
+import copy
 import functools
+import threading
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from .._data.columns import ColumnSummary, summarize
 from .._data.splits import hold_out
 from .._data.tables import check_names, column_names, for_many_passes
 from .._data.targets import check_target_names, class_labels, class_weights, sample_weights, target_table
+from .._encoder import Encoder
 from .._network import Network, Stream, generator
 from .._ranks import ALONE, Ranks
 from ..losses import Loss, Task
@@ -23,9 +26,9 @@ REACH_TOLERANCE = 1e-6
 
 
 def examples(
-    model: Sequential, loss: Loss, X: Any, y: Any, weights: Any = None, *, network: Network | None = None, of: str = ""
+    model: Sequential, loss: Loss, X: Any, y: Any, weights: Any = None, *, network: Network | None = None, of: str = "", **reading: Any
 ) -> tuple[Dataset, Network]:
-    features, network = checked_features(model, X, f"{of}X", network)
+    features, network = checked_features(model, X, f"{of}X", network, **reading)
     architecture, rows = network.architecture, features.shape[0]
     check_target_names(column_names(y), network.target_columns, f"{of}y")
     dtype = None if "targets" in architecture.scalers else architecture.dtype
@@ -36,13 +39,14 @@ def examples(
     return Dataset(features, targets, sample_weights(weights, f"{of}sample_weight", rows, architecture.dtype)), network
 
 
-def for_fit(model: Sequential, loss: Loss, X: Any, y: Any, options: Options) -> tuple[Dataset, Dataset | None, Network]:
+def for_fit(model: Sequential, loss: Loss, X: Any, y: Any, options: Options, threads: int | None) -> tuple[Dataset, Dataset | None, Network]:
     """All the rows, and the validation rows if they were given apart."""
-    data, network = examples(model, loss, X, y, options.sample_weight)
+    data, network = examples(model, loss, X, y, options.sample_weight, threads=threads, to_fit=True)
     data, held_out = data._replace(features=for_many_passes(data.features), targets=for_many_passes(data.targets)), None
     if options.validation is not None and options.fraction is None:
-        held_out, _ = examples(model, loss, *options.validation, network=network, of="validation ")
-        check_names(column_names(options.validation[0]), column_names(X), "validation X")
+        held_out, _ = examples(model, loss, *options.validation, network=network, of="validation ", threads=threads, to_fit=True)
+        if not network.architecture.encodes:
+            check_names(column_names(options.validation[0]), column_names(X), "validation X")
         check_target_names(column_names(options.validation[1]), column_names(y), "validation y")
         if loss.is_own and held_out.targets.shape[1] != data.targets.shape[1]:
             raise ValueError(f"validation y has {held_out.targets.shape[1]} columns, and y {data.targets.shape[1]}")
@@ -63,7 +67,7 @@ def for_step(network: Network, data: Dataset, loss: Loss, ranks: Ranks) -> tuple
 
 
 def remember_columns(network: Network, columns: tuple[str, ...] | None, targets: tuple[str, ...] | None) -> None:
-    network.columns = network.columns or columns
+    network.columns = None if network.architecture.encodes else network.columns or columns  # its encoder has them
     if targets and len(targets) == network.architecture.outputs:
         network.target_columns = targets
 
@@ -108,6 +112,31 @@ class Split:
         self.rows = sum(ranks.gather("the numbers of rows", data.rows))
         self._summaries: dict[str, ColumnSummary] = {}
         self._statistics: dict[Scaler, Statistics] = {}
+        self._encoded: dict[Any, tuple[Split, Encoder]] = {}
+        self._encoding = threading.Lock()
+
+    def encoded(self, network: Network, seed: int, threads: int | None) -> tuple["Split", Network]:
+        """If the network's `Encode` is not fitted: these rows as it encodes them once it is, and the network for that."""
+        if not network.awaits_encoder:
+            return self, network
+        if self._ranks.size > 1:
+            raise ValueError("Encode is fitted in one process: first fit a sample of the rows with epochs=0 and no comm")
+        layers, dtype = network.architecture.layers, network.architecture.dtype
+        with self._encoding:
+            if (key := (layers[0], dtype)) not in self._encoded:
+                self._encoded[key] = self._encoded_by(*key, threads)
+        split, encoder = self._encoded[key]
+        return split, network.carried_to(Network.of(layers, network.inputs, dtype, encoder), seed)
+
+    def _encoded_by(self, layer: Any, dtype: np.dtype, threads: int | None) -> tuple["Split", Encoder]:
+        table, rows, split = self.data.features, self.data.weighted().row_numbers, copy.copy(self)
+        encoder = Encoder.fitted(table, rows, layer.bins_for(len(rows)), threads)
+        split.data = self.data._replace(features=encoder.positions(table, dtype, threads))
+        if held_out := self.held_out:
+            own = split.data.features if held_out.features is table else encoder.positions(held_out.features, dtype, threads)
+            split.held_out = held_out._replace(features=own)
+        split._encoded = {}  # or it would hold itself  # noqa: SLF001
+        return split, encoder
 
     def fitted(self, network: Network) -> tuple[Dataset, Dataset | None]:
         """Gives the scalers that have no statistics those of the training rows. Returns both sides, scaled."""

@@ -81,7 +81,7 @@ class Ensemble(Saved, Exported):
         """Trains every member from its seed. `options` are as for `cross_validate`, such as `epochs`."""
         if isinstance(self._folds, str) and self._folds == UNSAVED_FOLDS:
             raise ValueError("its file could not hold this ensemble's folds; to train again, make a new Ensemble")
-        study = Study(X, y, options, threads)
+        study = Study([self._template], X, y, options, threads)
         if study.options.groups is not None and self._folds is None and study.options.fraction is None:
             raise ValueError("groups keeps rows together in folds or in validation, and this ensemble has neither")
         template, seed = self._template, self._template.model.seed

@@ -41,7 +41,7 @@ def cross_validate(
     """
     with (ranks := Ranks(getattr(trainer, "comm", None) if comm is None else comm)).together():
         (template,) = restarted_alike([trainer], ranks)
-        study = Study(X, y, options, threads, scoring, ranks)
+        study = Study([template], X, y, options, threads, scoring, ranks)
         outcomes = study.run([Fit(template, fold, keep_history=True) for fold in study.folds(folds, template)])
     require_convergence(outcomes, "fold")
     (metric, scores), *others = _by_metric(study.metrics(template), outcomes)
@@ -79,7 +79,7 @@ def grid_search(
             Fit(template, Fold(), epochs=own)
             for template, own in zip(restarted_alike(trainers, ranks), epochs, strict=True)
         ]
-        study = Study(X, y, {"epochs": epochs[0]} | options, threads, scoring, ranks)
+        study = Study([fit.template for fit in fits], X, y, {"epochs": epochs[0]} | options, threads, scoring, ranks)
         metrics, *others = {study.metrics(fit.template) for fit in fits}
         if others:
             raise ValueError("some candidates classify and some do not, so their default scores differ: give `scoring`")

@@ -15,6 +15,7 @@ from .._arguments import count, optional_count
 from .._backends import backend_class
 from .._backends.protocol import Dataset
 from .._data.device import DeviceFeatures
+from .._data.raw import RawTable, raw_table
 from .._data.sparse import is_sparse
 from .._data.splits import group_codes
 from .._data.tables import all_finite, check_names, column_names, feature_table, for_many_passes
@@ -27,7 +28,8 @@ from .._training.monitor import monitor_for
 from .._training.optimizer_state import OptimizerState
 from .._training.options import Options, Settings
 from .._training.progress import Progress
-from .._training.run import TrainingRun, train
+from .._training.run import TrainingRun
+from .._training.together import Planned, train_together
 from ..history import History
 from ..losses import Loss
 from ..metrics import default_name
@@ -55,10 +57,6 @@ class Outcome(NamedTuple):
     history: History = History()
 
 
-class _Cancelled(Exception):
-    pass
-
-
 def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
     """An untrained trainer of the same description. It holds weights only if some are pretrained and frozen."""
     if not isinstance(trainer, Trainer):
@@ -66,10 +64,12 @@ def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
     model, names = trainer.model, ("batch_size", "shuffle", "device", "threads", "precision")
     fresh = Sequential(model.layers, inputs=model.inputs, seed=model.seed if seed is None else seed, dtype=model.dtype)
     if model.network and (frozen := _pretrained(model.network, model.seed)):
-        fresh.network = network = built(fresh)
+        first = next(scope for scope in model.network.architecture.scopes if scope.declared)
+        keeps_inputs = any(name.startswith(f"{first.name}.") for name in frozen)  # they must stay what they were
+        encoder = model.network.encoder if keeps_inputs else None
+        fresh.network = network = Network.of(model.layers, model.network.inputs, model.dtype, encoder).initialize(fresh.seed)
         fill(network.arrays, frozen)
-        scopes = [scope for scope in network.architecture.scopes if scope.declared]
-        if any(name.startswith(f"{scopes[0].name}.") for name in frozen):  # so its inputs must stay what they were
+        if keeps_inputs:
             network.columns = model.network.columns
             network.set_statistics({side: x for side, x in model.network.statistics.items() if side == "inputs"})
     return Trainer(fresh, trainer.loss, trainer.optimizer, **{name: getattr(trainer, name) for name in names})
@@ -106,8 +106,11 @@ class _Recipe(NamedTuple):
 
 class Study:
     def __init__(
-        self, X: Any, y: Any, options: dict[str, Any], threads: int | None, scoring: Any = None, ranks: Ranks = ALONE
+        self, templates: Sequence[Trainer], X: Any, y: Any, options: dict[str, Any], threads: int | None, scoring: Any = None, ranks: Ranks = ALONE
     ) -> None:
+        encodes, *others = {any(layer.encodes for layer in template.model.layers) for template in templates}
+        if others:
+            raise ValueError("either every candidate begins with Encode, or none does")
         self.options, self._ranks, self._given_X = Options(**options), ranks, X
         self._scorers = {name: Scorer(scorer, X) for name, scorer in named(() if scoring is None else scoring).items()}
         self._threads = optional_count("threads", threads)
@@ -118,14 +121,14 @@ class Study:
         if self.options.callbacks:
             raise TypeError("the fits of a search take no callbacks")
         self._y, self._columns = y, (column_names(X), column_names(y))
-        self._X = X if is_sparse(X) else for_many_passes(feature_table(X, "X", None))
+        self._X = raw_table(X, "X") if encodes else X if is_sparse(X) else for_many_passes(feature_table(X, "X", None))
         rows, grouped = self._X.shape[0], self.options.groups is not None and self.options.fraction
         self._groups = group_codes(self.options.groups, rows) if grouped else None
         self._datasets: dict[tuple[Any, ...], Dataset] = {}
         self._bound = functools.cache(lambda reading: reading[0].bound(reading[1], self._datasets[reading].targets))
         self.recipe = functools.cache(self._recipe)
         self._start = functools.lru_cache(KEPT_STARTS)(lambda template: built(template.model, self._X.shape[1]))
-        self._split = functools.lru_cache(min(256, 1 + KEPT_SPLIT_ROWS // rows))(self._new_split)
+        self._split = functools.lru_cache(min(256, 1 + KEPT_SPLIT_ROWS // (rows * self._X.shape[1] if encodes else rows)))(self._new_split)
 
     def metrics(self, template: Trainer) -> tuple[str, ...]:
         """The scores' names. Where the outputs are not predictions of y, the default is minus the loss."""
@@ -136,7 +139,7 @@ class Study:
         loss, _, reading, _ = self.recipe(template)
         data = self._datasets[reading]
         labels = preparation.labels_of(data, loss)
-        X = np.empty((data.rows, 0)) if isinstance(self._X, DeviceFeatures) else self._X
+        X = np.empty((data.rows, 0)) if isinstance(self._X, DeviceFeatures | RawTable) else self._X
         y = data.targets if labels is None else labels
         made = make_folds(folds, X, y, labels is not None, self.options.groups, template.model.seed)
         if self._ranks.size > 1:
@@ -159,37 +162,11 @@ class Study:
         return [outcomes[index] for index in range(len(fits))]
 
     def run_here(self, fits: Sequence[Fit], progress: bool | None) -> list[Outcome]:
-        """In order, so that with the longest first no core is left with a long one at the end."""
-        outcomes, bar = [Outcome(())] * len(fits), Progress(len(fits), "fits", progress)
-        shares, lock, cancelled = np.zeros(len(fits)), threading.Lock(), threading.Event()
-
-        def show(index: int, epochs_done: float, **_: float) -> None:
-            if cancelled.is_set():
-                raise _Cancelled
-            shares[index] = epochs_done / (fits[index].epochs or self.options.epochs)
-            if bar.is_due():
-                with lock:
-                    bar.show(float(shares.sum()))
-
-        def start(index: int) -> tuple[int, TrainingRun]:
-            return index, self._started(fits[index], functools.partial(show, index))
-
-        def complete(started: list[tuple[int, TrainingRun]], threads: int | None) -> None:
-            with contextlib.suppress(_Cancelled):
-                train([run for _, run in started], threads)
-                for index, run in started:
-                    outcomes[index] = self._outcome(fits[index], run, threads)
-                    show(index, run.options.epochs)
-
-        with contextlib.closing(bar):
-            for device in dict.fromkeys(fit.template.device for fit in fits):
-                starts = [
-                    functools.partial(start, index) for index, fit in enumerate(fits) if fit.template.device == device
-                ]
-                backend_class(device).share_out(
-                    starts, complete, self._threads or fits[0].template.threads or self._cores, cancelled.set
-                )
-        return outcomes
+        plans = [
+            Planned(fit.template.device, functools.partial(self._started, fit), functools.partial(self._outcome, fit))
+            for fit in fits
+        ]
+        return train_together(plans, self._threads or fits[0].template.threads or self._cores, progress)
 
     def _recipe(self, template: Trainer) -> _Recipe:
         """The data are checked once for each way of reading them, however many candidates there are."""
@@ -201,12 +178,13 @@ class Study:
             architecture.inputs,
             model.dtype,
             architecture.takes_sparse,
+            network.encoder,
             *architecture.scalers,
         )
         preparation.check_trainable(architecture, rows)
         check_names(self._columns[0], network.columns, "X")
         if reading not in self._datasets:
-            data, _ = preparation.examples(model, loss, self._X, self._y, self.options.sample_weight, network=network)
+            data, _ = preparation.examples(model, loss, self._X, self._y, self.options.sample_weight, network=network, to_fit=True)
             self._datasets[reading] = data._replace(targets=for_many_passes(data.targets))
         loss = self._bound(reading)
         cost = architecture.layout.size * (1 + 10 / (template.batch_size or rows))
@@ -223,8 +201,10 @@ class Study:
 
     def _started(self, fit: Fit, show: Any) -> TrainingRun:
         loss, settings, reading, _ = self.recipe(fit.template)
-        network, seed = self._start(fit.template).copy(), fit.template.model.seed
-        data, held_out = self._split(reading, fit.fold, seed if self.options.fraction else 0).fitted(network)
+        seed = fit.template.model.seed
+        split = self._split(reading, fit.fold, seed if self.options.fraction else 0)
+        split, network = split.encoded(self._start(fit.template).copy(), seed, self._threads)
+        data, held_out = split.fitted(network)
         state = OptimizerState.begun(network, seed)
         options = dataclasses.replace(self.options, epochs=fit.epochs) if fit.epochs else self.options
         sides = [(side, self._given_X) for side in (data, held_out) if side]
@@ -239,7 +219,7 @@ class Study:
         (loss, settings, reading, _), network = self.recipe(fit.template), run.state.network
         whole, model = self._datasets[reading], functools.partial(self._model, fit, network)
         if fit.fold.scored is not None:
-            scored = network.scaled(Dataset(*whole[:3], fit.fold.scored)).weighted()
+            scored = network.scaled(Dataset(run.data.features, *whole[1:3], fit.fold.scored)).weighted()
             if not scored.rows:
                 raise ValueError("every scored row of a fold has a weight of zero")
             session = run.loop.backend.open(scored, run.loop.training)

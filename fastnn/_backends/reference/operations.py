@@ -41,6 +41,17 @@ def _linear(op: ops.Linear, of: Pass) -> Result:
 
 
 @forward.register
+def _encoded_linear(op: ops.EncodedLinear, of: Pass) -> Result:
+    encoding, weights, blocks = op.encoding, of.values[op.weights], []
+    for cell, size in enumerate(np.diff(encoding.starts)):
+        past = of.values[op.x][:, cell, None] - np.arange(size)
+        blocks.append(past.clip(0, 1) if cell < encoding.ramps else past == 1)
+    x = ((np.hstack(blocks) - encoding.centre) * encoding.factor).astype(weights.dtype)
+    value = x @ weights + of.values.get(op.bias, 0)
+    return value, lambda d: [(op.weights, x.T @ d), *[(op.bias, d.sum(0))] * bool(op.bias)]
+
+
+@forward.register
 def _activate(op: ops.Activate, of: Pass) -> Result:
     x, noise = of.values[op.x], None
     if of.draw and op.formula in ("dropout", "randomized_relu"):

@@ -1,4 +1,4 @@
-"""The three ways a function is compiled. The CPU's use of Numba's private API is here and in `cache.py`."""
+"""The ways a function is compiled. The CPU's use of Numba's private API is here and in `cache.py`."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -55,6 +55,11 @@ def inner(function: Function) -> Function:
 def entry(function: Callable[..., Any]) -> Any:
     """For a function that Python calls. It releases the GIL, and is cached on disk."""
     return _refuse if config.DISABLE_JIT else _cached(njit(nogil=True, **_OPTIONS)(function), function)
+
+
+def on_arrays(function: Callable[..., Any]) -> Any:
+    """An `entry` with nothing staged in it, which can also run as plain Python."""
+    return function if config.DISABLE_JIT else entry(function)
 
 
 def exported(function: Callable[..., None], *arguments: types.Type) -> CFunc:

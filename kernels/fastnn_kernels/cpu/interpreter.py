@@ -14,6 +14,7 @@ from ..staging import Pointer, Value, kernel
 from .compilation import exported, inner
 from .dots import dots, dots_of_row
 from .elementwise import activate, finish_rows, multiply_add, select
+from .encoded import encoded_gradient, encoded_product, running_sums
 from .functions import call
 from .job import Chunk, Job, Team
 from .learning import apply_gradient, learn, sum_gradients
@@ -93,6 +94,8 @@ def on_my_rows(job: Job, op: Instruction, chunk: Chunk, team: Team) -> None:
     code, rows, on = op.code, chunk.mine, operands(job, op, chunk.place, 0, team.spare)
     if code == Opcode.SPARSE_PRODUCT:
         sparse_product(job, op, chunk, on.weights, Epilogue(on.target, on.bias, op.finish, on.slopes))
+    elif code == Opcode.ENCODED_PRODUCT:
+        encoded_product(op, rows, on.source, on.statistics, Epilogue(on.target, on.bias, op.finish, on.slopes))
     elif code == Opcode.PAIR_SIGNALS:
         pair_columns(rows, op.columns, op.position, on.source, on.target, on.none)
     elif code == Opcode.GATHER_FEATURES:
@@ -147,22 +150,25 @@ def on_my_columns(job: Job, op: Instruction, chunk: Chunk, team: Team) -> None:
 def on_my_weights(job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, team: Team) -> None:
     on = operands(job, op, 0, 0, team.spare)
     if op.code == Opcode.LEARN:
-        learn(job, op, chunk, sizes, team, on)
-    elif op.code == Opcode.GRADIENT:
-        sum_gradients(job, op, chunk, team, on)
-    elif op.code == Opcode.UPDATE:
-        apply_gradient(job, op, sizes, team, on)
-    elif op.code == Opcode.SQUARES:
-        first, stop = share(team, op.depth, 1)
+        return learn(job, op, chunk, sizes, team, on)
+    if op.code == Opcode.GRADIENT:
+        return sum_gradients(job, op, chunk, team, on)
+    if op.code == Opcode.UPDATE:
+        return apply_gradient(job, op, sizes, team, on)
+    first, stop = share(team, op.depth, 1)
+    if op.code == Opcode.SQUARES:
         sum_squares(op, sizes, first, stop, on)
     elif op.code == Opcode.PENALIZE:
-        first, stop = share(team, op.depth, 1)
         penalize(job, op, sizes, first, stop, on.weights)
     elif op.code == Opcode.SPARSE_GRADIENT:
-        first, stop = share(team, op.depth, 1)
         sparse_gradient(job, op, chunk, first, stop, on.deltas, on.target)
+    elif op.code == Opcode.RUNNING_SUMS:
+        running_sums(op, first, stop, on.weights, on.statistics)
+    elif op.code == Opcode.ENCODED_GRADIENT:
+        encoded_gradient(op, chunk, first, stop, on)
     else:
         pair_shared(op, chunk, team, on)
+    return None
 
 
 @inner

@@ -14,6 +14,7 @@ from ..graph.steps import Objective
 from ..graph.tensors import Graph, Tensor
 from ..memory import address, aligned_zeros, record_dtype, structure
 from . import functions, interpreter, threads
+from .encoded import packed_encoding
 from .job import FLAG_BYTES, TALLY_STRIDE, Job
 from .pacing import Pacer
 from .schedule import batching, schedules
@@ -22,7 +23,7 @@ from .schedule.instructions import Instruction, Opcode
 from .schedule.lowering import Scratch
 
 KEPT_PROGRAMS = 256
-PRODUCTS = (Opcode.PRODUCT, Opcode.DOTS, Opcode.GRADIENT, Opcode.LEARN)
+PRODUCTS = (Opcode.PRODUCT, Opcode.DOTS, Opcode.GRADIENT, Opcode.LEARN, Opcode.ENCODED_PRODUCT, Opcode.ENCODED_GRADIENT)
 MEMBER_WEIGHTS = 1 << 14  # the least share of a divisible product
 PASS_FLOPS = 20  # what an element of any other instruction is worth
 
@@ -38,7 +39,9 @@ class Program:
         self.most_members = max(cut.shards, *(op.depth * op.columns * op.divisible // MEMBER_WEIGHTS for op in ops))
         # The other passes of an epoch run on training's team, whatever their own size.
         needed = _shortened(ops, alone=self.most_members == 1 and order is schedules.training)
-        self._ops = np.array([packed(op, self.dtype) for op in needed if op], record_dtype(Instruction, self.dtype))
+        self._encoding = next((packed_encoding(op.encoding, self.dtype) for op in ops if op.encoding), None)
+        rows = [packed(op, self.dtype)._replace(encoding=address(self._encoding)) for op in needed if op]
+        self._ops = np.array(rows, record_dtype(Instruction, self.dtype))
         self._bounds = np.cumsum([0, *map(bool, needed)], dtype=np.int64)[bounds]
         self.interpreter = interpreter.compiled_for(self.dtype)
         self.blank_job = structure(Job, self.dtype)(

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -149,6 +149,18 @@ def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -
         raise
     if errors:
         raise errors[0]
+
+
+def mapped(function: Callable[[Any], Any], items: Sequence[Any], threads: int | None) -> list[Any]:
+    """`map` on at most that many threads, for a function that releases the GIL."""
+    pending, results = list(range(len(items)))[::-1], [None] * len(items)
+
+    def work(member: int) -> None:
+        while (index := take(pending)) is not None:
+            results[index] = function(items[index])
+
+    run_team(min(len(items), threads or available_threads()) if len(items) > 1 else 1, work, pending.clear)
+    return results
 
 
 def spare() -> int:

@@ -4,7 +4,7 @@ Every row starts on a cache line and is padded with zeros to the next, so kernel
 vectors of any width up to a line. Every kernel keeps the padding zero.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -46,12 +46,13 @@ def suits_dots(depth: int, columns: int, dtype: np.dtype) -> bool:
 class Layout:
     """Parameters lie in the order given. A vector is a matrix of one row."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype, by_rows: Container[str] = ()) -> None:
         self.shapes, self.dtype, self.size = shapes, dtype, 0
         self.segments: dict[str, Segment] = {}
         for name, shape in shapes.items():
             rows, columns = (1, *shape)[-2:]
             transposed = suits_dots(rows, columns, dtype) and (self.size > 0 or columns <= FEW_UNITS)
+            transposed &= name not in by_rows
             rows, columns = (columns, rows) if transposed else (rows, columns)
             self.segments[name] = Segment(self.size, rows, columns, row_stride(columns, dtype), transposed)
             self.size += rows * row_stride(columns, dtype)

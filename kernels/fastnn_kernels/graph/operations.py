@@ -7,6 +7,7 @@ import numpy as np
 from ..expressions.evaluation import Elementwise
 from ..formulas import Formula, configured
 from ..formulas.activations import ACTIVATIONS
+from .encoding import Encoded, Encoding
 from .tensors import Gradients, Graph, Mode, Operation, Parameter, Tensor
 
 
@@ -29,6 +30,42 @@ class Linear(Operation):
         yield self.weights, graph.add(WeightGradient(dy, self.x))
         if self.bias:
             yield self.bias, graph.add(ColumnSums(dy))
+
+
+@dataclass(frozen=True)
+class EncodedLinear(Operation):
+    """`Linear` on the inputs that the positions in x stand for."""
+
+    x: Tensor
+    encoding: Encoding
+    weights: Parameter
+    bias: Parameter | None = None
+
+    @property
+    def width(self) -> int:
+        return self.weights.shape[1]
+
+    @property
+    def rows_read(self) -> Parameter:
+        return self.weights
+
+    def gradient(self, graph: Graph, y: Tensor, dy: Tensor) -> Gradients:
+        yield self.weights, graph.add(EncodedGradient(dy, self.x, self))
+        if self.bias:
+            yield self.bias, graph.add(ColumnSums(dy))
+
+
+@dataclass(frozen=True)
+class EncodedGradient(Operation):
+    """`WeightGradient` for that."""
+
+    dy: Tensor
+    x: Tensor
+    forward: EncodedLinear
+
+
+def linear(x: Tensor, weights: Parameter, bias: Parameter | None) -> Operation:
+    return EncodedLinear(x.positions, x.encoding, weights, bias) if isinstance(x, Encoded) else Linear(x, weights, bias)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,11 @@ class Operation:
     def width(self) -> int:
         return self.inputs[0].width
 
+    @property
+    def rows_read(self) -> Parameter | None:
+        """Weights that it looks rows up in, and that must therefore lie by rows."""
+        return None
+
     def gradient(self, graph: "Graph", y: Tensor, dy: Tensor) -> Gradients:
         """Adds the way back to `graph`: from the loss's gradient by the result `y`, to that by each operand."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient")
@@ -95,7 +100,11 @@ class Graph:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return Layout({parameter.name: parameter.shape for parameter in self.parameters}, self.dtype)
+        return Layout({parameter.name: parameter.shape for parameter in self.parameters}, self.dtype, self.looked_up)
+
+    @functools.cached_property
+    def looked_up(self) -> set[str]:
+        return {weights.name for operation in self.operations.values() if (weights := operation.rows_read)}
 
     @property
     def logits(self) -> Tensor:

@@ -62,7 +62,7 @@ def for_training(graph: Graph, form: Form, batch_rows: int) -> Batching:
     matrices = [parameter.shape for parameter in graph.parameters if len(parameter.shape) == 2]
     gradients, signals = shards * sum(map(math.prod, matrices)), chunk_rows * sum(map(sum, matrices))
     too_few = shards == 1 or (shards < MAX_SHARDS and gradients * chunk_rows > MAX_SHARD_WORK * shards**2)
-    if form.sparse or form.bfloat16 or too_few or gradients > signals:
+    if form.sparse or graph.looked_up or form.bfloat16 or too_few or gradients > signals:
         return _in_pairs(chunks, chunk_rows)._replace(gradients=int(chunks > 1 or form.clips))
 
     chunks = -(-batch_rows // min(fitting_rows, shards * MAX_SHARD_ROWS))
@@ -87,7 +87,7 @@ def for_measuring(graph: Graph, form: Form, rows: int) -> Batching:
     """For a team that takes all the rows forward as one batch. Sizes are rounded up, so that folds share a program."""
     chunks = -(-rows // min(MAX_FORWARD_ROWS, _fitting_rows(_row_bytes(graph, form))))
     shards = -(-rows // (chunks * MEASURING_SHARD_ROWS))
-    piece_rows = 0 if graph.spans_batch else inference_rows(graph, form)
+    piece_rows = 0 if graph.spans_batch or graph.looked_up else inference_rows(graph, form)
     return Batching(chunks, shards, min(rows, MEASURING_SHARD_ROWS), piece_rows=piece_rows)
 
 

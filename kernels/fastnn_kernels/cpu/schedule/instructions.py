@@ -33,6 +33,7 @@ class Opcode(IntEnum):
     PRODUCT = Split.BLOCKS  # target = finish(source @ weights + bias), or with weights.T if transposed
     DOTS = Split.BLOCKS  # the same with weights.T, for one row or a few columns
     SPARSE_PRODUCT = Split.ROWS  # the same from the job's sparse rows
+    ENCODED_PRODUCT = Split.ROWS  # the same from the positions in source, and the running sums in statistics
     PAIR_SIGNALS = Split.ROWS  # target = source in bfloat16, with column k and k + `position` in one float32's bits
     ACTIVATE = Split.ROWS  # target, slopes = formula(source)
     FINISH = Split.ROWS  # target = finish(source), where no product could do it
@@ -54,6 +55,8 @@ class Opcode(IntEnum):
     PAIR_WEIGHTS = Split.WEIGHTS  # as PAIR_SIGNALS, from weights: their columns if transposed, and else their rows
     PAIR_ROWS = Split.WEIGHTS  # the same, with the first half of the chunk's rows and the second
     SPARSE_GRADIENT = Split.WEIGHTS  # target += (the job's sparse rows).T @ deltas, or its transpose
+    RUNNING_SUMS = Split.WEIGHTS  # statistics = those of weights, for `depth` cells of which `position` are ramps
+    ENCODED_GRADIENT = Split.WEIGHTS  # target += (what the positions in source stand for).T @ deltas
     LEARN = Split.WEIGHTS  # update weights by source.T @ deltas, which never leaves the cache
     UPDATE = Split.WEIGHTS  # update weights by deltas, summed over shards; or by source.T @ deltas of one row
     PENALIZE = Split.WEIGHTS  # tally the penalty of weights
@@ -142,7 +145,11 @@ class Instruction(NamedTuple):
     reported: float = 1.0  # the loss's weight in the tallies: 0 if a later sweep computes it again
     group: ParameterGroup = ParameterGroup()
     function: int = 0  # an expression, until the program is packed, and then its code's address
+    encoding: int = 0  # likewise, an `Encoding` and then its address
     split: int = 0  # the code's, where compiled code can read it
+
+
+BARRIER = Instruction(Opcode.BARRIER)
 
 
 class RuleRecord(NamedTuple):

@@ -11,10 +11,10 @@ from ...graph import operations as ops
 from ...graph import steps
 from ...graph.layout import suits_dots
 from ...graph.tensors import Features, Graph, Operation, Parameter, Tensor
-from .instructions import NONE, Finish, Instruction, Opcode, Operand, ParameterGroup, StatisticsRow, padded
+from .instructions import BARRIER, NONE, Finish, Instruction, Opcode, Operand, ParameterGroup, StatisticsRow, padded
 
 FEW_ROWS = 8  # that do not pay for transposing the weights
-PRODUCTS = (Opcode.PRODUCT, Opcode.DOTS, Opcode.SPARSE_PRODUCT)
+PRODUCTS = (Opcode.PRODUCT, Opcode.DOTS, Opcode.SPARSE_PRODUCT, Opcode.ENCODED_PRODUCT)
 
 
 class Scratch:
@@ -43,6 +43,7 @@ class Lowering:
         self.passes, self.closing = list[Instruction](), list[Instruction]()
         self.buffers: dict[Tensor | None, Operand] = {None: NONE}
         self.factors: dict[Tensor, tuple[Operand, Operand]] = {}  # of gradients, which are not stored
+        self.encoded: dict[Tensor, Instruction] = {}  # the gradient of a first layer that reads positions
         self._writers: dict[Tensor, int] = {}
         self._readers = Counter(tensor for operation in graph.operations.values() for tensor in operation.inputs)
         for result, operation in graph.operations.items():
@@ -127,6 +128,22 @@ def _linear(operation: ops.Linear, y: Tensor, into: Lowering) -> None:
     code = Opcode.SPARSE_PRODUCT if into.buffers[x] == NONE else Opcode.DOTS if transposed else Opcode.PRODUCT
     weights, bias = into.place(operation.weights), into.repeated(operation.bias)
     into.emit(code, y, x, depth=x.width, transposed=transposed, weights=weights, bias=bias)
+
+
+@_lower.register
+def _encoded_linear(operation: ops.EncodedLinear, y: Tensor, into: Lowering) -> None:
+    encoding = operation.encoding
+    table = into.scratch.matrix(encoding.table_rows, y.width)
+    cells: dict[str, Any] = {"depth": encoding.cells, "position": encoding.ramps, "encoding": encoding, "statistics": table}
+    sums = Instruction(Opcode.RUNNING_SUMS, y.width, weights=into.place(operation.weights), **cells)
+    into.passes += [BARRIER, sums, BARRIER]  # every member reads all of the table
+    into.emit(Opcode.ENCODED_PRODUCT, y, operation.x, bias=into.repeated(operation.bias), **cells)
+
+
+@_lower.register
+def _encoded_gradient(operation: ops.EncodedGradient, y: Tensor, into: Lowering) -> None:
+    product = next(op for op in into.passes if op.code == Opcode.ENCODED_PRODUCT)
+    into.encoded[y] = product._replace(code=Opcode.ENCODED_GRADIENT, deltas=into.buffers[operation.dy])
 
 
 @_lower.register
@@ -272,7 +289,9 @@ def _penalize(operation: steps.Penalize, y: Tensor, into: Lowering) -> None:
 @_lower.register
 def _update(operation: steps.Update, y: Tensor, into: Lowering) -> None:
     update = into.on_parameter(Opcode.UPDATE, operation.parameter)
-    if operation.slope in into.factors:
+    if operation.slope in into.encoded:
+        into.closing += [into.encoded[operation.slope]._replace(weights=update.weights), update]
+    elif operation.slope in into.factors:
         left, right = into.factors[operation.slope][:: -1 if into.is_transposed(operation.parameter) else 1]
         into.closing.append(update._replace(code=Opcode.LEARN, source=left, deltas=right))
     else:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from ...graph.tensors import Graph
 from .batching import Batching, Form
-from .instructions import NONE, Instruction, Opcode, Operand
+from .instructions import BARRIER, NONE, Instruction, Opcode, Operand
 from .lowering import Lowering, Scratch
 from .pairing import paired
 
-BARRIER = Instruction(Opcode.BARRIER)
 DIVISIBLE_WEIGHTS = 1 << 16  # enough to pay for two more barriers
 BATCH_WIDE = (Opcode.MOMENTS, Opcode.NORM_GRADIENT)  # what follows them needs every row of the batch
 
@@ -36,13 +35,15 @@ def training(graph: Graph, scratch: Scratch, batching: Batching, form: Form) -> 
     # One more number after the gradient travels with it between processes.
     passes, gradients = lowered.passes, scratch.take(batching.gradients * size + scratch.stride(1))
     learning: list[Instruction] = []
-    for op in lowered.closing:
-        if op.code != Opcode.LEARN:
+    for op in (closing_ops := iter(lowered.closing)):
+        if op.code == Opcode.ENCODED_GRADIENT or (op.code == Opcode.LEARN and NONE in (op.source, op.deltas)):
+            gradient, update = _from_sparse_rows(op) if op.code == Opcode.LEARN else (op, next(closing_ops))
+            start, stride = update.weights
+            stored = Operand(gradients + start if batching.gradients else scratch.take(update.depth * stride), stride)
+            passes += [BARRIER, gradient._replace(target=stored), BARRIER]
+            learning.append(update._replace(deltas=stored))
+        elif op.code != Opcode.LEARN:
             learning.append(op)
-        elif NONE in (op.source, op.deltas):
-            place = gradients + op.weights.start if batching.gradients else scratch.take(op.depth * op.weights.stride)
-            gradient, update = _from_sparse_rows(op, Operand(place, op.weights.stride))
-            passes, learning = [*passes, BARRIER, gradient, BARRIER], [*learning, update]
         elif batching.gradients:
             learning += _by_shards(op._replace(shards=batching.gradients, shard_stride=size), gradients)
         else:
@@ -129,11 +130,11 @@ def _by_shards(op: Instruction, gradients: int) -> Iterator[Instruction]:
     yield op._replace(code=Opcode.UPDATE, source=NONE, deltas=gradient)
 
 
-def _from_sparse_rows(op: Instruction, gradient: Operand) -> tuple[Instruction, Instruction]:
+def _from_sparse_rows(op: Instruction) -> tuple[Instruction, Instruction]:
     """The first layer's LEARN as a gradient, and an update by it."""
     transposed = op.deltas == NONE
     op = op._replace(source=NONE, deltas=op.source if transposed else op.deltas, transposed=transposed)
-    return op._replace(code=Opcode.SPARSE_GRADIENT, target=gradient), op._replace(code=Opcode.UPDATE, deltas=gradient)
+    return op._replace(code=Opcode.SPARSE_GRADIENT), op._replace(code=Opcode.UPDATE)
 
 
 def _from_one_row(op: Instruction) -> Instruction:

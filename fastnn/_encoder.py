@@ -1,0 +1,296 @@
+"""What `Encode` has learned of a table: from raw rows to the positions that the first layer reads."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnn_kernels.cpu import binning
+from fastnn_kernels.cpu.threads import mapped
+from fastnn_kernels.graph.encoding import MOST_INPUTS, Encoding
+
+from ._data.raw import Coded, Numbers, RawTable
+from ._data.values import PARTS, Kind, as_level, measured
+
+LEAST_LEVEL_ROWS = 5  # which keeps identifiers out of the model and its file
+MOST_LEVELS = 1 << 14
+SAMPLE_ROWS = 1 << 13  # that the knots are taken from
+FEW_ROWS = 8  # that are quicker to read value by value
+TEAM_CELLS = 1 << 17  # the least table that pays for threads
+GROUP_CELLS, BLOCK_ROWS = 16, 1 << 14  # encoded at a time: a cache line of each row
+KNOBS = {"ramp": 0.7, "level": 1.0, "ramp_power": 0.0, "gap": 1.0, "binary": 1.0, "linear": 0.0, "level_power": 0.0}
+
+
+class Ramp(NamedTuple):
+    """A part of a column, in bins between `knots`. One without knots marks the gaps."""
+
+    part: str
+    knots: np.ndarray
+    gap: float  # a gap's position
+
+
+class Column(NamedTuple):
+    """One with neither ramps nor levels is ignored."""
+
+    name: str
+    kind: Kind | None  # None if it held only gaps
+    ramps: tuple[Ramp, ...] = ()
+    levels: tuple[str, ...] = ()
+
+    @property
+    def treatment(self) -> str:
+        if self.levels:
+            return f"{len(self.levels):,} level{'s' * (len(self.levels) > 1)}"
+        parts = [
+            "gaps" if not len(knots) else part if part != "value" else f"{len(knots) - 1} bin{'s' * (len(knots) > 2)}"
+            for part, knots, _ in self.ramps
+        ]
+        reason = {None: "empty", Kind.TEXT: f"constant, or no level has {LEAST_LEVEL_ROWS} rows"}.get(self.kind, "constant")
+        return ", ".join(parts) or f"ignored: {reason}"
+
+
+class Encoder:
+    """The cells of a row are every column's ramps, and then the level of each column of text."""
+
+    def __init__(self, columns: Sequence[Column], named: bool, centre: np.ndarray, factor: np.ndarray) -> None:
+        self.columns, self.named = tuple(columns), named
+        self.used = [index for index, column in enumerate(columns) if column.ramps or column.levels]
+        self.ramps = [(index, ramp) for index in self.used for ramp in columns[index].ramps]
+        self.texts = [index for index in self.used if columns[index].levels]
+        sizes = [max(1, len(ramp.knots) - 1) for _, ramp in self.ramps] + [len(columns[i].levels) for i in self.texts]
+        # With no column to use, one cell that is always 0 leaves the network to learn a constant.
+        self.encoding = Encoding(np.cumsum([0, *(sizes or [1])], dtype=np.int64), len(self.ramps), centre, factor)
+        if (inputs := self.encoding.starts[-1]) > MOST_INPUTS:
+            raise ValueError(f"Encode makes {inputs:,} inputs of this table, and the limit is {MOST_INPUTS:,}")
+        if not centre.shape == factor.shape == (inputs,):
+            raise ValueError(f"the encoder has {inputs} inputs, but statistics of shape {centre.shape}")
+
+        self.knots = np.concatenate([[], *(ramp.knots for _, ramp in self.ramps)])
+        self.table = np.zeros(len(self.ramps), binning.RAMP)
+        self.table["source"], self.table["gap"] = range(len(self.ramps)), [ramp.gap for _, ramp in self.ramps]
+        self.table["count"] = counts = np.array([len(ramp.knots) for _, ramp in self.ramps], np.int64)
+        self.table["first"] = np.cumsum(counts) - counts
+        self._readers = {index: _reader(columns[index]) for index in self.used}
+        self._matched: tuple[Any, dict[int, int]] = ((), {})
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @staticmethod
+    def fitted(table: RawTable, rows: np.ndarray, bins: int, threads: int | None) -> "Encoder":
+        """On these of the table's rows."""
+        fit = functools.partial(_fitted_column, table, rows, bins)
+        columns, ramps, levels = zip(*mapped(fit, range(table.shape[1]), _team(table, threads)), strict=True)
+        scaling = [pair for pairs in (*ramps, *levels) for pair in pairs] or [([0.0], [1.0])]
+        return Encoder(columns, table.names is not None, *map(np.concatenate, zip(*scaling, strict=True)))
+
+    def positions(self, table: RawTable, dtype: np.dtype, threads: int | None = None) -> np.ndarray:
+        places, rows = self._places(table), table.shape[0]
+        positions = np.zeros((rows, self.encoding.cells), dtype)
+        if rows <= FEW_ROWS:
+            self._fill_few(table, places, positions)
+            return positions
+        threads = _team(table, threads)
+        cells = [*self.ramps, *((index, None) for index in self.texts)]
+        for left in range(0, len(cells), GROUP_CELLS):
+            group = cells[left : left + GROUP_CELLS]
+            needed = list(dict(group))
+            read = mapped(lambda index: self._numbers(table, index, places[index]), needed, threads)
+            fill = functools.partial(self._fill, positions, left, group, dict(zip(needed, read, strict=True)))
+            mapped(fill, range(0, rows, BLOCK_ROWS), threads)
+        return positions
+
+    @np.errstate(invalid="ignore")
+    def _fill(self, positions: np.ndarray, left: int, group: Any, numbers: Mapping[int, np.ndarray], top: int) -> None:
+        block, ramps = slice(top, top + BLOCK_ROWS), self.table[left : left + len(group)].copy()
+        sources = np.empty((len(ramps), len(positions[block])))
+        for cell, (index, ramp) in enumerate(group):
+            if ramp:
+                sources[cell] = PARTS[ramp.part](numbers[index][block])
+            else:
+                positions[block, left + cell] = numbers[index][block]
+        ramps["source"] -= left
+        binning.place(sources, ramps, self.knots, positions, top, left)
+
+    def _fill_few(self, table: RawTable, places: Mapping[int, int], positions: np.ndarray) -> None:
+        for top, row in enumerate(table.rows()):
+            numbers = {}
+            try:
+                for index, read in self._readers.items():
+                    numbers[index] = read(row[places[index]])
+            except TypeError as error:
+                raise ValueError(f"{table.label(places[index])} {error}") from None
+            sources = [numbers[i] if ramp.part == "value" else PARTS[ramp.part](numbers[i]) for i, ramp in self.ramps]
+            binning.place(np.array(sources, np.float64)[:, None], self.table, self.knots, positions, top, 0)
+            if self.texts:
+                positions[top, len(sources) :] = [numbers[index] for index in self.texts]
+
+    def _numbers(self, table: RawTable, index: int, place: int) -> np.ndarray:
+        """A column as this encoder knows it: its numbers, or its levels' numbers."""
+        with _naming(table, place):
+            column, kind = table.column(place), self.columns[index].kind
+            if isinstance(column, Numbers):
+                if column.kind == kind:
+                    return column.values
+                if kind != Kind.TEXT and not np.isnan(column.values).all():
+                    raise _changed(column.kind, kind)
+                values, codes = np.unique(column.values, return_inverse=True)
+                column = Coded(codes, values.tolist())
+            numbers = np.array(list(map(self._readers[index], column.values)))
+        return numbers.astype(np.int16 if kind == Kind.TEXT else np.float64)[column.codes]
+
+    def _places(self, table: RawTable) -> dict[int, int]:
+        """Where the table has each column that is used."""
+        last, places = self._matched
+        if (key := table.names or table.shape[1]) == last:
+            return places
+        known = {name: place for place, name in enumerate(table.names or ())}
+        # A frame made from a bare array has numbers for names, which say nothing about its columns.
+        by_name = self.named and table.names not in (None, tuple(map(str, range(table.shape[1]))))
+        if missing := [self.columns[index].name for index in self.used if self.columns[index].name not in known]:
+            if by_name:
+                more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+                raise ValueError(f"{table.name} lacks the column {missing[0]!r}{more}, which the model was fitted on")
+            if table.shape[1] != len(self.columns):
+                raise ValueError(f"{table.name} has {table.shape[1]} columns, but the model was fitted on {len(self.columns)}")
+        places = {index: index if missing else known[self.columns[index].name] for index in self.used}
+        self._matched = key, places
+        return places
+
+    def require_numbers(self, export: str) -> None:
+        for name, kind, *_ in (self.columns[index] for index in self.used):
+            if kind != Kind.NUMBER:
+                raise ValueError(f"{export} takes only numbers, but the column {name!r} is {kind}; use to_onnx")
+
+    def describe(self) -> dict[str, Any]:
+        columns = [
+            [name, kind and str(kind), [[part, knots.tolist(), gap] for part, knots, gap in ramps], list(levels)]
+            for name, kind, ramps, levels in self.columns
+        ]
+        return {"columns": columns, "named": self.named, "centre": self.encoding.centre, "factor": self.encoding.factor}
+
+    @staticmethod
+    def described(kept: Mapping[str, Any]) -> "Encoder":
+        """Kernels read where positions point, so whatever decides one is checked."""
+        columns = []
+        for name, kind, described, levels in kept["columns"]:
+            ramps = tuple(Ramp(part, np.array(knots, np.float64), float(gap)) for part, knots, gap in described)
+            sound = all(isinstance(text, str) for text in (name, *levels)) and len(set(levels)) == len(levels) <= MOST_LEVELS
+            sound &= not (ramps if kind in (None, Kind.TEXT) else levels) and not (kind is None and levels)
+            for part, knots, gap in ramps:
+                sound &= part in PARTS and knots.ndim == 1 and len(knots) != 1 and 0 <= gap <= max(1, len(knots) - 1)
+                sound = sound and (abs(knots) <= binning.LARGEST_KNOT).all() and (np.diff(knots) > 0).all()
+            if not sound:
+                raise ValueError(f"the encoder's column {name!r:.40} is not one that a fit gives")
+            columns.append(Column(name, None if kind is None else Kind(kind), ramps, tuple(levels)))
+        centre, factor = (np.array(kept[name], np.float64) for name in ("centre", "factor"))
+        if not (np.isfinite(centre).all() and np.isfinite(factor).all()):
+            raise ValueError("the encoder has a NaN or an infinity, which no fit gives")
+        return Encoder(columns, bool(kept["named"]), centre, factor)
+
+
+def _team(table: RawTable, threads: int | None) -> int | None:
+    return threads if math.prod(table.shape) >= TEAM_CELLS else 1
+
+
+@contextlib.contextmanager
+def _naming(table: RawTable, place: int) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise ValueError(f"{table.label(place)} {error}") from None
+
+
+def _changed(now: Kind, before: Kind | None, example: str = "") -> TypeError:
+    return TypeError(f"is of the kind '{now}'{example}, but was of the kind '{before}' in training")
+
+
+def _reader(column: Column) -> Callable[[Any], float]:
+    """From one value to its number, or to its level's. An unseen level's is 0."""
+
+    def number(value: Any) -> float:
+        if type(value) is float and column.kind is Kind.NUMBER:
+            return value
+        kind, result = measured(value)
+        if kind and kind is not column.kind:
+            raise _changed(kind, column.kind, f", as {value!r:.40} is")
+        return result
+
+    levels: dict[Any, int] = {text: position for position, text in enumerate(column.levels, 1)}
+    for text in column.levels:  # a reader that meets no letter among "007" and "A12" gives 7
+        with contextlib.suppress(ValueError):
+            levels.setdefault(float(text), levels[text])
+
+    def level(value: Any) -> int:
+        return levels.get(value, 0) if type(value) is str else levels.get(as_level(value)) or levels.get(value, 0)
+
+    return level if column.levels else number
+
+
+Scalings = list[tuple[Any, Any]]  # each cell's centres and factors
+
+
+def _fitted_column(table: RawTable, rows: np.ndarray, bins: int, index: int) -> tuple[Column, Scalings, Scalings]:
+    name = table.names[index] if table.names else str(index)
+    with _naming(table, index):
+        column = table.column(index)
+        if isinstance(column, Coded):
+            counts = np.bincount(column.codes[rows], minlength=len(column.values))
+            present = np.flatnonzero(counts).tolist()
+            if (numbers := _as_numbers(column, present)) is None:
+                levels, shares = _common_levels([column.values[code] for code in present], counts[present], len(rows))
+                factor = KNOBS["level"] * (4 * shares * (1 - shares) + 1e-3) ** KNOBS["level_power"]
+                return Column(name, Kind.TEXT, (), levels), [], [(shares, factor)] * bool(levels)
+            column = numbers
+    with np.errstate(over="ignore"):
+        values = np.require(column.values, np.float64, ["C", "A"]).view()
+    values.flags.writeable = False  # so that one compilation serves every column
+    ramps, scalings, gaps = [], Scalings(), 0
+    for part in PARTS if column.kind == Kind.DATE else ["value"]:
+        sample = np.empty(min(len(rows), SAMPLE_ROWS) + 2)
+        held, gaps = binning.survey(PARTS[part](values), rows, sample)
+        (sample := sample[:held]).sort()
+        knots, centre = np.empty(bins + 1), np.empty(bins)
+        if (count := held and binning.quantile_knots(sample, knots, centre)) > 1:
+            gap = binning.position(sample[held // 2], knots, 0, count, 0.0)
+            centre = centre[: count - 1]
+            centre += gaps / len(rows) * ((gap - np.arange(count - 1)).clip(0, 1) - centre) if gaps else 0
+            ramps.append(Ramp(part, knots[:count], float(gap)))
+            factor = KNOBS["binary"] if count == 2 else KNOBS["ramp"] * ((count - 1) / 16) ** KNOBS["ramp_power"]
+            scalings.append((centre, np.full(count - 1, factor)))
+            if KNOBS["linear"] and count > 3:
+                ramps.append(Ramp(part, knots[[0, count - 1]], float((sample[held // 2] - knots[0]) / (knots[count - 1] - knots[0]))))
+                z = (sample - knots[0]) / (knots[count - 1] - knots[0])
+                scalings.append(([z.mean()], [KNOBS["linear"] / max(z.std(), 0.05)]))
+    if 0 < gaps < len(rows):
+        ramps.append(Ramp("value", np.empty(0), 1.0))
+        scalings.append(([gaps / len(rows)], [KNOBS["gap"]]))
+    return Column(name, column.kind if gaps < len(rows) else None, tuple(ramps)), scalings, []
+
+
+def _as_numbers(column: Coded, present: list[int]) -> Numbers | None:
+    """None if the values that are `present` are text, or are not all of one kind."""
+    kinds, numbers = set[Kind](), np.full(len(column.values), np.nan)
+    for code in present:
+        kind, numbers[code] = measured(column.values[code])
+        kinds.update([kind] if kind else ())
+        if len(kinds) > 1 or kind == Kind.TEXT or (kind == Kind.NUMBER and column.is_categorical):
+            return None
+    return Numbers(numbers[column.codes], *kinds)
+
+
+def _common_levels(values: list[Any], counts: np.ndarray, rows: int) -> tuple[tuple[str, ...], np.ndarray]:
+    """In the order of their text, which no library's codes affect; and each one's share of the rows."""
+    totals = Counter[str]()
+    if set(map(type, values)) <= {str}:  # all different, so the rare need no second look
+        values, counts = [values[i] for i in np.flatnonzero(counts >= LEAST_LEVEL_ROWS)], counts[counts >= LEAST_LEVEL_ROWS]
+    for value, count in zip(values, counts.tolist(), strict=True):
+        totals[as_level(value)] += count
+    common = sorted((-count, text) for text, count in totals.items() if LEAST_LEVEL_ROWS <= count < rows)
+    levels = sorted(text for _, text in common[:MOST_LEVELS])
+    return tuple(levels), np.array([totals[text] / rows for text in levels])
