@@ -167,6 +167,12 @@ class Encoder:
             if kind != Kind.NUMBER:
                 raise ValueError(f"{export} takes only numbers, but the column {name!r} is {kind}; use to_onnx")
 
+    def by_column(self) -> np.ndarray:
+        """`table`, for a caller whose row has a number for each column. It has every cell."""
+        table = np.zeros(self.encoding.cells, binning.RAMP)
+        table[: len(self.ramps)], table["source"][: len(self.ramps)] = self.table, [index for index, _ in self.ramps]
+        return table
+
     def describe(self) -> dict[str, Any]:
         columns = [
             [name, kind and str(kind), [[part, knots.tolist(), gap] for part, knots, gap in ramps], list(levels)]

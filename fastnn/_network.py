@@ -59,6 +59,10 @@ class Network:
         return len(self.encoder.columns) if self.encoder else self.architecture.inputs
 
     @property
+    def column_names(self) -> tuple[str, ...] | None:
+        return self.encoder.names if self.encoder and self.encoder.named else self.columns
+
+    @property
     def awaits_encoder(self) -> bool:
         """Until its `Encode` is fitted, it stands in for a network whose first layer's size is not known."""
         return self.architecture.encodes and not self.encoder

@@ -15,6 +15,7 @@ from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
 from fastnn.model import built
 from fastnn_kernels.cpu import program
 from fastnn_kernels.cpu.schedule import batching
+from raw_cases import ragged
 
 TOLERANCES = {"float32": 2e-4, "float64": 1e-10}
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -28,7 +29,7 @@ def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GE
         model = fastnn.Sequential(layers, seed=1, dtype=dtype)
         trainer = fastnn.Trainer(model, loss, optimizer, batch_size=batch_size, device=device)
         history = trainer.fit(X, y, epochs=epochs, **fit)
-        taps = range(len(layers))[-1 if DEVICE == "cuda" else 0 :]  # on CUDA each is a kernel to compile
+        taps = range(len(layers))[-1 if DEVICE == "cuda" else layers[0].encodes :]  # on CUDA each is a kernel to compile
         predictions = [model.predict(X, layer=layer, device=device) for layer in taps]
         return [*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"], *predictions]
 
@@ -109,6 +110,22 @@ def test_layers(body, batch_size, dtype):
         batch_size = 5
     X, y = five_batches(batch_size, 18, 3, "cross_entropy")
     assert_follows_reference([*BODIES[body], Dense(3, "softmax")], "cross_entropy", X, y, dtype, batch_size)
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("after", "columns", "batch_size", "optimizer"),
+    [
+        ([Dense(3, bias=False)], 1, 1, GENTLE),
+        ([Dense(115, "relu", l1=0.01), Dropout(0.2), Dense(3)], 19, 13, OPTIMIZERS[5]),
+        ([Dense(21, "tanh"), BatchNorm(), Dense(3)], 7, 1100, OPTIMIZERS[-1]),
+        ([Dense(34, "gelu", trainable=False), Dense(3)], 4, 70, GENTLE),
+    ],
+)
+def test_an_encoded_table(after, columns, batch_size, optimizer, dtype):
+    X, y = five_batches(batch_size + 4, 1, 3)
+    X = ragged(len(X), columns, seed=columns)
+    assert_follows_reference([fastnn.Encode(), *after], "mse", X, y, dtype, batch_size, optimizer, validation=0.1)
 
 
 @both_dtypes

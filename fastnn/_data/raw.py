@@ -63,6 +63,8 @@ class RawTable:
 def raw_table(X: Any, name: str) -> RawTable:
     if isinstance(X, RawTable):
         return X
+    if is_sparse(X):
+        raise TypeError(f"{name} is sparse, which Encode does not take; pass {name}.toarray()")
     if isinstance(X, Mapping):
         if not (X and all(is_nested(type(values)) for values in X.values())):
             return RawTable(name, (1, len(X)), tuple(map(str, X)), _reader([[x] for x in X.values()]), lambda: [list(X.values())])
@@ -75,8 +77,6 @@ def raw_table(X: Any, name: str) -> RawTable:
         from .frames import raw_frame  # which imports Narwhals
 
         return raw_frame(X, name, names)
-    if is_sparse(X):
-        raise TypeError(f"{name} is sparse, which Encode does not take; pass {name}.toarray()")
     if isinstance(X, list | tuple):
         array = np.array(X, object)  # or NumPy would turn the numbers beside some text into text
         if array.ndim == 1 and len(array) and is_nested(type(array[0])):

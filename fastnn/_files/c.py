@@ -1,4 +1,4 @@
-"""The mean of some networks of one architecture, as a C99 file."""
+"""The mean of some networks, as a C99 file."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ from fastnn_kernels.graph.tensors import Operation, Tensor
 
 from .._network import Network
 
-TYPES = {"float32": "float", "float64": "double"}
+TYPES = {"float32": "float", "float64": "double", "int64": "long"}
 
 # In these, @ stands for the suffix of the type's functions and literals: f, or nothing.
 ACTIVATIONS = {
@@ -43,22 +43,21 @@ STEPS = {
 
 
 class _Source:
-    """The tables and the body of the function that runs member m."""
+    """The tables and the body of the function that runs one network."""
 
-    def __init__(self, networks: Sequence[Network], name: str) -> None:
-        self.networks, self.name, self.dtype = networks, name, networks[0].architecture.dtype
+    def __init__(self, network: Network, name: str) -> None:
+        self.network, self.name, self.dtype = network, name, network.architecture.dtype
         self.real, self.tables, self.lines = TYPES[self.dtype.name], list[str](), list[str]()
         self.vectors: dict[Tensor, str] = {}
 
-    def table(self, label: str, arrays: Sequence[np.ndarray]) -> str:
-        """Declares an array for each member, and gives member m's."""
-        values, name = np.array(arrays), f"{self.name}_{label.replace('.', '_')}"
-        shape = "".join(f"[{size}]" for size in values.shape)
+    def table(self, label: str, values: np.ndarray) -> str:
+        """Declares an array, and gives its name."""
+        name, shape = f"{self.name}_{label.replace('.', '_')}", "".join(f"[{size}]" for size in values.shape)
         self.tables.append(f"static const {TYPES[values.dtype.name]} {name}{shape} = {_braced(values)};\n")
-        return f"{name}[m]"
+        return name
 
     def parameter(self, parameter: Any) -> str:
-        return self.table(parameter.name, [network.arrays[parameter.name] for network in self.networks])
+        return self.table(parameter.name, self.network.arrays[parameter.name])
 
     def each(self, width: int, statement: str) -> None:
         self.lines.append(f"for (int j = 0; j < {width}; j++) {statement}")
@@ -90,6 +89,20 @@ def _linear(op: ops.Linear, y: str, c: _Source) -> None:
     c.lines.append(f"for (int i = 0; i < {op.x.width}; i++)")  # outermost, so that the sums vectorise as written
     c.each(op.width, f"{y}[j] += {c.vectors[op.x]}[i] * {c.parameter(op.weights)}[i][j];")
     c.lines[-1] = "  " + c.lines[-1]
+
+
+@_written.register
+def _encoded_linear(op: ops.EncodedLinear, y: str, c: _Source) -> None:
+    table = c.table("running_sums", op.encoding.running_sums(c.network.arrays[op.weights.name]))
+    first = c.table("first_row", op.encoding.starts[:-1] + np.arange(op.encoding.cells))
+    c.each(op.width, f"{y}[j] = {c.parameter(op.bias)}[j];" if op.bias else f"{y}[j] = 0;")
+    c.lines += [
+        f"for (int i = 0; i < {op.x.width}; i++) {{",
+        f"  const long whole = (long){c.vectors[op.x]}[i], row = {first}[i] + whole;",
+        f"  const {c.real} part = {c.vectors[op.x]}[i] - whole;",
+        f"  for (int j = 0; j < {op.width}; j++) {y}[j] += (1 - part) * {table}[row][j] + part * {table}[row + 1][j];",
+        "}",
+    ]
 
 
 @_written.register
@@ -140,8 +153,8 @@ def _standardize_rows(op: ops.StandardizeRows, y: str, c: _Source) -> None:
 
 @_written.register
 def _normalize(op: ops.Normalize, y: str, c: _Source) -> None:
-    pairs = ((network.arrays[op.gain.name], network.arrays[op.variance.name]) for network in c.networks)
-    factor = c.table(op.gain.name, [gain / np.sqrt(variance + op.epsilon) for gain, variance in pairs])
+    gain, variance = (c.network.arrays[each.name] for each in (op.gain, op.variance))
+    factor = c.table(op.gain.name, gain / np.sqrt(variance + op.epsilon))
     mean, shift = c.parameter(op.mean), c.parameter(op.shift)
     c.each(op.width, f"{y}[j] = ({c.vectors[op.x]}[j] - {mean}[j]) * {factor}[j] + {shift}[j];")
 
@@ -152,40 +165,56 @@ def _comment(vector: str, width: int, names: Sequence[str] | None) -> list[str]:
     return [f" * {vector} has {width} value(s).", *(f" *   {vector}[{i}]: {text}" for i, text in enumerate(quoted))]
 
 
-def c_source(networks: Sequence[Network], name: str, input_dtype: np.dtype) -> str:
-    if not (isinstance(name, str) and re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name)):
-        raise ValueError(f"name must be a C identifier, of ASCII letters, digits and _, not {name!r:.60}")
-    c, first, outer = _Source(networks, name), networks[0], TYPES[input_dtype.name]
-    graph, scalings = first.architecture.inference, zip(*(network.scalings() for network in networks), strict=True)
-    features, targets = (
-        each[0] and [c.table(f"{side}_{part}", [getattr(x, part) for x in each]) for part in ("offset", "factor")]
-        for side, each in zip("xy", scalings, strict=True)
-    )
-    c.lines.append("(void)m;")
+def _features(y: str, c: _Source) -> None:
+    width = c.network.architecture.inputs
+    if encoder := c.network.encoder:
+        ramps, knots = encoder.by_column(), c.table("knots", np.append(encoder.knots, 0))  # C has no empty arrays
+        source, first, count, gap = (f"{c.table(field, ramps[field])}[j]" for field in ramps.dtype.names or ())
+        c.each(width, "{")
+        c.lines += [
+            f"  const double value = x[{source}], *knot = {knots} + {first};",
+            "  long bin = 0;",
+            f"  for (long k = 1; k + 1 < {count}; k++) bin += knot[k] <= value;",
+            f"  const double part = {count} ? (value - knot[bin]) / (knot[bin + 1] - knot[bin]) : 0;",
+            f"  {y}[j] = isnan(value) ? {gap} : bin + (part < 0 ? 0 : part > 1 ? 1 : part);",
+            "}",
+        ]
+    elif scaling := c.network.scaling("inputs"):
+        c.each(width, f"{y}[j] = (x[j] - {c.table('x_offset', scaling.offset)}[j]) * {c.table('x_factor', scaling.factor)}[j];")
+    else:
+        c.each(width, f"{y}[j] = x[j];")
+
+
+def _member(network: Network, name: str, outer: str) -> str:
+    """A function that adds the network's outputs to some sums, with its tables."""
+    c, graph = _Source(network, name), network.architecture.inference
     for index, (result, operation) in enumerate(graph.operations.items()):
         y = c.vectors[result] = f"v{index}"
         c.lines += ["", f"{c.real} {y}[{result.width}]; /* {type(operation).__name__} */"]
-        if result is graph.features:
-            c.each(
-                result.width,
-                f"{y}[j] = (x[j] - {features[0]}[j]) * {features[1]}[j];" if features else f"{y}[j] = x[j];",
-            )
-        else:
-            _written(operation, y, c)
-    y, outputs = f"{c.vectors[graph.output]}[j]", graph.output.width
-    c.each(outputs, f"sums[j] += {y} / {targets[1]}[j] + {targets[0]}[j];" if targets else f"sums[j] += {y};")
-    body = textwrap.indent("\n".join(c.lines), "  ").replace("@", "f" * (c.real == "float"))
+        _features(y, c) if result is graph.features else _written(operation, y, c)
+    y = f"{c.vectors[graph.output]}[j]"
+    if scaling := network.scaling("targets"):
+        y = f"{y} / {c.table('y_factor', scaling.factor)}[j] + {c.table('y_offset', scaling.offset)}[j]"
+    c.each(graph.output.width, f"sums[j] += {y};")
+    body = textwrap.indent("\n".join(c.lines[1:]), "  ").replace("@", "f" * (c.real == "float"))
+    return "\n".join([*c.tables, f"static void {name}(const {outer} *x, double *sums) {{\n{body}\n}}\n"])
+
+
+def c_source(networks: Sequence[Network], name: str, input_dtype: np.dtype) -> str:
+    if not (isinstance(name, str) and re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name)):
+        raise ValueError(f"name must be a C identifier, of ASCII letters, digits and _, not {name!r:.60}")
+    first, outer, outputs = networks[0], TYPES[input_dtype.name], networks[0].architecture.outputs
+    members = {f"{name}_member{index}": network for index, network in enumerate(networks)}
     return "\n".join(
         [
             f"/* Written by fastnn. {name}_predict(x, y) computes one row, and any number of threads may call it.",
-            *_comment("x", graph.features.width, first.columns),
+            *_comment("x", first.inputs, first.column_names),
             *_comment("y", outputs, first.target_columns),
             " */\n#include <math.h>\n",
-            *c.tables,
-            f"static void {name}_add_member(int m, const {outer} *x, double *sums) {{\n{body}\n}}\n",
+            *(_member(network, member, outer) for member, network in members.items()),
             f"void {name}_predict(const {outer} *x, {outer} *y) {{",
             f"  double sums[{outputs}] = {{0}};",
-            f"  for (int m = 0; m < {len(networks)}; m++) {name}_add_member(m, x, sums);",
+            *(f"  {member}(x, sums);" for member in members),
             f"  for (int j = 0; j < {outputs}; j++) y[j] = sums[j] / {len(networks)};",
             "}\n",
         ]

@@ -1,4 +1,4 @@
-"""From format version 1 to version 2. The names in its pickles that no longer exist are importable from here alone."""
+"""From each earlier format to today's. The names in old pickles that no longer exist are importable from here alone."""
 
 import sys
 import types
@@ -26,6 +26,12 @@ def from_version_1(kind: str, old: dict[str, Any]) -> dict[str, Any]:
             return _estimator(old)
         case "Ensemble":
             return {name.lstrip("_"): value for name, value in old.items()}
+    return old
+
+
+def from_version_2(kind: str, old: dict[str, Any]) -> dict[str, Any]:
+    if kind == "Predictor":  # its members had one list of layers between them
+        return old | {"members": [member | {"layers": old["layers"]} for member in old["members"]]}
     return old
 
 

@@ -1,48 +1,27 @@
-"""The mean of some networks of one architecture as an ONNX graph, from the input "X" to the output "Y"."""
+"""The mean of some networks as an ONNX graph, from the input "X", or from a table's columns, to the output "Y"."""
 
 import functools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from fastnn_kernels.expressions.expression import Expression
 from fastnn_kernels.graph import operations as ops
 from fastnn_kernels.graph.tensors import Operation
 
 from .._network import Network
+from . import onnx_encoder
+from .onnx_builder import Builder, declared
 
-OPSET = 17
+OPSET, ML_OPSET = 17, 2
 MOST_BYTES = 2**31 - (1 << 20)  # a protobuf message's limit, less room for the nodes
 
 
-class _Builder:
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype, self.nodes, self.constants = dtype, list[Any](), list[Any]()
-        self.values: dict[Any, Any] = {}  # each tensor's name, and each parameter's array
-
-    def __call__(self, operator: str, *operands: Any, **attributes: Any) -> str:
-        """Adds a node, and returns its output's name. An operand is a name, an array or a number."""
-        self.nodes.append(
-            helper.make_node(operator, [*map(self._name, operands)], [f"v{len(self.nodes)}"], **attributes)
-        )
-        return self.nodes[-1].output[0]
-
-    def cast(self, x: str, old: np.dtype, new: np.dtype) -> str:
-        return x if old == new else self("Cast", x, to=helper.np_dtype_to_tensor_dtype(new))
-
-    def _name(self, operand: Any) -> str:
-        if isinstance(operand, str):
-            return operand
-        array = operand if isinstance(operand, np.ndarray) else np.array(operand, self.dtype)
-        self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
-        return self.constants[-1].name
-
-
-def _gelu(add: _Builder, z: str) -> str:
+def _gelu(add: Builder, z: str) -> str:
     single = np.dtype(np.float32)  # ONNX Runtime has no Erf in float64
     erf = add.cast(add("Erf", add.cast(add("Mul", z, math.sqrt(0.5)), add.dtype, single)), single, add.dtype)
     return add("Mul", add("Mul", z, 0.5), add("Add", erf, 1))
@@ -60,7 +39,7 @@ def _truth(operator: str) -> Callable[..., str]:
     return lambda add, x, y: add.cast(add(operator, x, y), np.dtype(bool), add.dtype)
 
 
-def _log1p(add: _Builder, x: str) -> str:
+def _log1p(add: Builder, x: str) -> str:
     rounded = add("Sub", total := add("Add", x, 1), 1)  # x / rounded undoes the rounding of 1 + x
     return add(
         "Where",
@@ -70,7 +49,7 @@ def _log1p(add: _Builder, x: str) -> str:
     )
 
 
-def _expm1(add: _Builder, x: str) -> str:
+def _expm1(add: Builder, x: str) -> str:
     series = add("Mul", x, add("Add", add("Mul", x, add("Add", add("Div", x, 6), 0.5)), 1))
     small = add("Less", add("Abs", x), np.finfo(add.dtype).eps ** 0.25)
     return add("Where", small, series, add("Sub", add("Exp", x), 1))
@@ -95,7 +74,7 @@ _STEPS: dict[str, Callable[..., str]] = {
 }
 
 
-def _expression(add: _Builder, z: str, expression: Expression) -> str:
+def _expression(add: Builder, z: str, expression: Expression) -> str:
     values: list[Any] = []
     for name, operands, settings in expression.steps:
         given = [values[operand] for operand in operands]
@@ -109,17 +88,20 @@ def _expression(add: _Builder, z: str, expression: Expression) -> str:
 
 
 @functools.singledispatch
-def _exported(operation: Operation, add: _Builder) -> str:
+def _exported(operation: Operation, add: Builder) -> str:
     raise NotImplementedError(f"there is no ONNX form of {type(operation).__name__}")
 
 
 @_exported.register
-def _linear(op: ops.Linear, add: _Builder) -> str:
+def _linear(op: ops.Linear, add: Builder) -> str:
     return add("Gemm", *(add.values[operand] for operand in (op.x, op.weights, op.bias) if operand))
 
 
+_exported.register(ops.EncodedLinear, onnx_encoder.encoded_product)
+
+
 @_exported.register
-def _activate(op: ops.Activate, add: _Builder) -> str:
+def _activate(op: ops.Activate, add: Builder) -> str:
     x = add.values[op.x]
     if not isinstance(op.formula, str):
         return _expression(add, x, op.formula.expression)
@@ -127,36 +109,35 @@ def _activate(op: ops.Activate, add: _Builder) -> str:
 
 
 @_exported.register
-def _softmax(op: ops.Softmax, add: _Builder) -> str:
+def _softmax(op: ops.Softmax, add: Builder) -> str:
     return add("Softmax", add.values[op.x], axis=1)
 
 
 @_exported.register
-def _add(op: ops.Add, add: _Builder) -> str:
+def _add(op: ops.Add, add: Builder) -> str:
     return add("Add", add.values[op.x], add.values[op.addend])
 
 
 @_exported.register
-def _rescale(op: ops.Rescale, add: _Builder) -> str:
+def _rescale(op: ops.Rescale, add: Builder) -> str:
     return add("Add", add("Mul", add.values[op.x], add.values[op.gain]), add.values.get(op.shift, 0))
 
 
 @_exported.register
-def _standardize_rows(op: ops.StandardizeRows, add: _Builder) -> str:
+def _standardize_rows(op: ops.StandardizeRows, add: Builder) -> str:
     centred = add("Sub", add.values[op.x], add("ReduceMean", add.values[op.x], axes=[1]))
     variance = add("ReduceMean", add("Mul", centred, centred), axes=[1])
     return add("Div", centred, add("Sqrt", add("Add", variance, op.epsilon)))
 
 
 @_exported.register
-def _normalize(op: ops.Normalize, add: _Builder) -> str:
+def _normalize(op: ops.Normalize, add: Builder) -> str:
     x, gain, shift, mean, variance = (add.values[each] for each in (op.x, op.gain, op.shift, op.mean, op.variance))
     return add("Add", add("Mul", add("Sub", x, mean), gain / np.sqrt(variance + op.epsilon)), shift)
 
 
-def _prediction(add: _Builder, network: Network, input_dtype: np.dtype) -> str:
+def _prediction(add: Builder, network: Network, x: str, input_dtype: np.dtype) -> str:
     forward, double, (features, targets) = network.architecture.inference, np.dtype(np.float64), network.scalings()
-    x = "X"
     if features:
         x = add("Mul", add("Sub", add.cast(x, input_dtype, double), features.offset), features.factor)
     x = add.cast(x, double if features else input_dtype, forward.dtype)
@@ -170,21 +151,28 @@ def _prediction(add: _Builder, network: Network, input_dtype: np.dtype) -> str:
     return x
 
 
-def onnx_bytes(networks: Sequence[Network], input_dtype: np.dtype) -> bytes:
+def onnx_bytes(networks: Sequence[Network], input_dtype: np.dtype, metadata: Mapping[str, Any]) -> bytes:
     network, forward = networks[0], networks[0].architecture.inference
-    if network.parameters.nbytes * len(networks) > MOST_BYTES:
+    if sum(member.parameters.nbytes for member in networks) > MOST_BYTES:
         raise ValueError("an ONNX file holds at most 2 GB, and this model is larger")
-    add, dtype = _Builder(forward.dtype), np.dtype(np.float64) if network.scaling("targets") else forward.dtype
-    y, *others = (_prediction(add, member, input_dtype) for member in networks)
+    encoders = [*dict.fromkeys(member.encoder for member in networks if member.encoder)]
+    names = onnx_encoder.input_names(encoders) if encoders else None
+    taken = list((names or {}).values())
+    add, output = Builder(forward.dtype, onnx_encoder.unused("_", taken)), "Y"
+    while output in taken:
+        output += "_"
+    positions: dict[Any, str] = {encoder: onnx_encoder.positions(add, encoder, names) for encoder in encoders}
+    read_as = forward.dtype if encoders else input_dtype
+    y, *others = (_prediction(add, member, positions.get(member.encoder, "X"), read_as) for member in networks)
+    dtype = np.dtype(np.float64) if network.scaling("targets") else forward.dtype
     y = add("Div", add("Sum", y, *others), np.array(len(networks), dtype)) if others else y
-    add.nodes.append(helper.make_node("Identity", [y], ["Y"]))
+    add.nodes.append(helper.make_node("Identity", [y], [output]))
 
-    def table(name: str, dtype: np.dtype, columns: int) -> list[Any]:
-        return [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), ["rows", columns])]
-
-    ends = (table("X", input_dtype, forward.features.width), table("Y", dtype, forward.output.width))
-    graph = helper.make_graph(add.nodes, "fastnn", *ends, add.constants)
-    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)], producer_name="fastnn")
-    if network.columns:
-        helper.set_model_props(model, {"columns": json.dumps(network.columns)})
+    inputs = onnx_encoder.declared_inputs(encoders, names) if names else [declared("X", input_dtype, network.inputs)]
+    graph = helper.make_graph(add.nodes, "fastnn", inputs, [declared(output, dtype, forward.output.width)], add.constants)
+    versions = {"": OPSET} | ({"ai.onnx.ml": ML_OPSET} if any(encoder.texts for encoder in encoders) else {})
+    opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
+    model = helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="fastnn")
+    metadata = {"columns": taken or network.column_names, **metadata}
+    helper.set_model_props(model, {name: json.dumps(value, default=str) for name, value in metadata.items() if value})
     return model.SerializeToString()

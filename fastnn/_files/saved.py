@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from .migration import from_version_1
+from .migration import from_version_1, from_version_2
 
 VERSION = 3
 # Where each kind of thing is defined today. A description names only the kind.
@@ -30,7 +30,7 @@ def upgraded(kind: str, description: Mapping[str, Any]) -> Mapping[str, Any]:
     if "kind" not in description or "version" not in description:
         return from_version_1(kind, dict(description))
     check_version(description["version"])
-    return description  # version 3 only adds to version 2
+    return from_version_2(kind, dict(description)) if description["version"] == 2 else description
 
 
 class Saved:

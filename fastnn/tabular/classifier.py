@@ -1,6 +1,6 @@
 """TabularClassifier."""
 
-import datetime
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -72,7 +72,7 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         return {positions[label]: weight for label, weight in self.class_weight.items() if label in positions}
 
     def _export_metadata(self) -> dict[str, Any]:
-        return {"classes": _plain(self.classes_)}
+        return {"classes": self.classes_.tolist()}
 
     def _plain_parameters(self) -> dict[str, Any]:
         by_class = self._by_position(self.classes_)
@@ -80,12 +80,14 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         return super()._plain_parameters() | {"class_weight": by_class}
 
     def _describe_fit(self) -> dict[str, Any]:
-        return {"classes": self.classes_.copy()}
+        classes, kind = self.classes_, self.classes_.dtype.kind
+        labels = (classes.view(np.int64) if kind in "mM" else classes).tolist()
+        return {"labels": labels, "label_dtype": kind if kind in "US" else classes.dtype.str}
 
     def _restore_fit(self, fitted: Mapping[str, Any], outputs: int, network: Any) -> dict[str, Any]:
-        classes = fitted["classes"]
-        if not isinstance(classes, np.ndarray):
-            classes = np.array(classes["labels"], classes["dtype"])
+        if not re.fullmatch(r"[US]|[<>|]([biuf]\d|O|[mM]8\[\w+\])", fitted["label_dtype"]):
+            raise ValueError("its labels have no dtype that a fit gives")
+        classes = np.array(fitted["labels"], fitted["label_dtype"])
         if classes.shape != (outputs,):
             raise ValueError(f"it has {len(classes)} labels for {outputs} outputs")
         if isinstance(self.class_weight, list):
@@ -118,7 +120,3 @@ def _labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
     if len(classes) < 2:
         raise ValueError(f"y has one class, {classes.tolist()[0]!r}, and a classifier needs two or more")
     return classes, order[codes].astype(np.int32)
-
-
-def _plain(classes: np.ndarray) -> list[Any]:
-    return [label.isoformat() if isinstance(label, datetime.date) else label for label in classes.tolist()]

@@ -22,6 +22,8 @@ def bins_for(effort: str, rows: int) -> int:
 def unexplained(problem: Problem) -> float:
     """A pilot network's held-out loss as a share of a constant's: near 0 for a clean table, and 1 for noise."""
     rows = generator(problem.seed, Stream.VALIDATION).permutation(problem.data.row_numbers)[:8000]
+    if len(rows) < 16:
+        return 1.0
     held, rest = np.split(rows, [len(rows) // 4])
     pilot = Member((48, 48), 8, int(np.clip(2 ** round(np.log2(len(rest)) / 2), 16, 512)), 0.01, 2)
     objective = problem.loss.objective(len(problem.constant))
@@ -44,3 +46,7 @@ def members_for(effort: str, problem: Problem) -> list[Member]:
     p = DEFAULT | P
     widths = tuple(16 * max(1, round(p[w] / 16)) for w in ("w1", "w2", "w3") if p[w])
     return [Member(widths, max(1, round(p["epochs"])), max(4, round(p["batch"])), p["rate"], p["l1"], (min(p["d1"], .6), min(p["d2"], .6), min(p["d2"], .6)), p["decay"], min(p["warm"], .7), 1 - min(p["b1"], 1), 1 - min(p["b2"], .5), p["act"], p["init"], p["init2"], p["power"], p["last"], p["l2"])] * round(p["members"])
+
+
+def spread_member(problem):
+    return Member((32, 32), 10, 64, 0.004, 3, (0.2, 0.2))

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.encoding import Encoding
-from ..staging import Pointer, Value, Variable, cases, either, kernel, loop_while, span, when
+from ..running_sums import between, emit_running_sums
+from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, loop_while, span, when
 from .job import Chunk
 from .matrix import Matrix, Operands
 from .schedule.instructions import Finish, Instruction
 from .tile import Epilogue, finished
-
-STRIP_VECTORS = (8, 4, 2, 1)
 
 
 def packed_encoding(encoding: Encoding, dtype: np.dtype) -> np.ndarray:
@@ -21,117 +20,106 @@ def packed_encoding(encoding: Encoding, dtype: np.dtype) -> np.ndarray:
     return np.concatenate([encoding.starts.view(np.uint8), scaling.ravel().view(np.uint8)])
 
 
-class _Block(NamedTuple):
+class _Strip(NamedTuple):
+    """Some columns of any matrix, as one value that takes several registers."""
+
+    column: Any
+    zero: Any
+
+    def load(self, matrix: Matrix, row: Any) -> Any:
+        return matrix.row(row).load(self.column, self.zero.lanes)
+
+    def store(self, matrix: Matrix, row: Any, value: Any) -> None:
+        matrix.store(row, self.column, value)
+
+
+def _strips(columns: Any, like: Matrix, *widths: int) -> Iterator[_Strip]:
+    """Loops over a row by the widest of these numbers of vectors that fits."""
+    column = Variable(0)
+    for lanes in (width * like.lanes for width in widths):
+        for _ in loop_while(lambda: column.value + (lanes - like.lanes) < columns):
+            yield _Strip(column.value, constant(0, like.dtype).broadcast(lanes))
+            column.value += lanes
+
+
+class _Cell:
     """A cell's inputs, and its rows of the table."""
 
-    first: Any
-    size: Any
-    scaling: Pointer
-    table: Matrix
+    def __init__(self, op: Instruction, number: Any, table: Matrix) -> None:
+        starts = Pointer.at(op.encoding, np.int64)
+        self.first = starts[number]
+        self.size, self.is_ramp = starts[number + 1] - self.first, number < op.position
+        self.table = Matrix(table.row(self.first + number), table.stride)
+        self._scaling = Pointer((starts + (op.depth + 1)).llvm, table.dtype) + 2 * self.first
 
-    def centre(self, index: Any) -> Any:
-        return self.scaling[2 * index]
-
-    def factor(self, index: Any) -> Any:
-        return self.scaling[2 * index + 1]
-
-
-def _block(op: Instruction, cell: Any, table: Matrix) -> _Block:
-    starts = Pointer.at(op.encoding, np.int64)
-    first, scaling = starts[cell], Pointer((starts + (op.depth + 1)).llvm, table.dtype)
-    return _Block(first, starts[cell + 1] - first, scaling + 2 * first, Matrix(table.row(first + cell), table.stride))
-
-
-def _strips(columns: Any, lanes: int, widths: tuple[int, ...] = STRIP_VECTORS) -> Iterator[list[Any]]:
-    """Loops over a row by the widest runs of vectors that fit, and gives each one's columns."""
-    column = Variable(0)
-    for width in widths:
-        for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
-            yield [column.value + vector * lanes for vector in range(width)]
-            column.value += width * lanes
+    def scaling(self, index: Any) -> tuple[Any, Any]:
+        return self._scaling[2 * index], self._scaling[2 * index + 1]
 
 
 @kernel(shared=True)
 def running_sums(op: Instruction, first_cell: Value, stop_cell: Value, weights: Matrix, table: Matrix) -> None:
-    for cell in span(stop_cell, start=first_cell):
-        block, is_ramp = _block(op, cell, table), cell < op.position
-        for strip in _strips(op.columns, table.lanes, (4, 1)):
-            origins = [Variable(table.splat(0)) for _ in strip]
-            for index in span(block.size):
-                share = -block.centre(index) * block.factor(index)
-                for column, origin in zip(strip, origins, strict=True):
-                    origin.value = origin.value.plus_product(share, weights.load(block.first + index, column))
-            for column, origin in zip(strip, origins, strict=True):
-                block.table.store(0, column, origin.value)
-            for index in span(block.size):
-                factor = block.factor(index)
-                for column, origin in zip(strip, origins, strict=True):
-                    total = origin.value.plus_product(factor, weights.load(block.first + index, column))
-                    block.table.store(index + 1, column, total)
-                    origin.value = np.where(is_ramp, total, origin.value)
+    for number in span(stop_cell, start=first_cell):
+        cell = _Cell(op, number, table)
+        for strip in _strips(op.columns, table, 4, 2, 1):
+            emit_running_sums(
+                cell.size,
+                cell.is_ramp,
+                strip.zero,
+                cell.scaling,
+                lambda index: strip.load(weights, cell.first + index),
+                lambda index, total: strip.store(cell.table, index, total),
+            )
 
 
 @kernel(shared=True)
 def encoded_product(op: Instruction, rows: Value, positions: Matrix, table: Matrix, end: Epilogue) -> None:
     starts = Pointer.at(op.encoding, np.int64)
-    for strip in _strips(op.columns, table.lanes):
+    for strip in _strips(op.columns, table, 4, 2, 1):
         for row in span(rows):
-            sums = [Variable(table.splat(0)) for _ in strip]
+            total = Variable(strip.zero)
             for is_ramp, first, stop in ((True, 0, op.position), (False, op.position, op.depth)):
                 for cell in span(stop, start=first):
-                    position = positions.row(row)[cell]
-                    whole = position.astype(np.int64)
-                    below, fraction = starts[cell] + cell + whole, position - whole.astype(table.dtype)
-                    for column, total in zip(strip, sums, strict=True):
-                        term = table.load(below, column)
-                        if is_ramp:
-                            term = (term * (1 - fraction)).plus_product(fraction, table.load(below + 1, column))
-                        total.value += term
-            for biased in either(end.addend.exists):
-                for column, total in zip(strip, sums, strict=True) if biased else ():
-                    total.value += end.addend.load(0, column)
+                    whole = (position := positions.row(row)[cell]).astype(np.int64)
+                    term = strip.load(table, below := starts[cell] + cell + whole)
+                    if is_ramp:
+                        term = between(term, strip.load(table, below + 1), position - whole.astype(table.dtype))
+                    total.value += term
+            with when(end.addend.exists):
+                total.value += strip.load(end.addend, 0)
             for finish in cases(end.finish, Finish):
-                for column, total in zip(strip, sums, strict=True):
-                    end.result.store(row, column, finished(finish, total.value, end.slopes.row(row) + column))
+                strip.store(end.result, row, finished(finish, total.value, end.slopes.row(row) + strip.column))
 
 
 @kernel(shared=True)
 def encoded_gradient(op: Instruction, chunk: Chunk, first_cell: Value, stop_cell: Value, on: Operands) -> None:
-    """Scatters the deltas into each cell's rows of the table, which has been read, and sums those the other way."""
-    deltas, gradient = on.deltas, on.target
-    for strip in _strips(op.columns, deltas.lanes, (4, 2, 1)):
-        totals = [Variable(deltas.splat(0)) for _ in strip]
+    """Scatters the deltas into each cell's rows of the table, which has been read, and sums those from the top down."""
+    for strip in _strips(op.columns, on.deltas, 4, 2, 1):
+        total = Variable(strip.zero)
         for row in span(chunk.rows):
-            for column, total in zip(strip, totals, strict=True):
-                total.value += deltas.load(row, column)
-        for cell in span(stop_cell, start=first_cell):
-            block = _block(op, cell, on.statistics)
-            for index in span(block.size + 1):
-                for column in strip:
-                    block.table.store(index, column, deltas.splat(0))
-            for is_ramp in either(cell < op.position):
+            total.value += strip.load(on.deltas, row)
+        for number in span(stop_cell, start=first_cell):
+            cell, above = _Cell(op, number, on.statistics), Variable(strip.zero)
+            for index in span(cell.size + 1):
+                strip.store(cell.table, index, strip.zero)
+            for is_ramp in either(cell.is_ramp):
                 for row in span(chunk.rows):
-                    _scatter(block, on.source.row(row)[cell], is_ramp, strip, [deltas.load(row, at) for at in strip])
-                above = [Variable(deltas.splat(0)) for _ in strip]
-                for done in span(block.size):
-                    index = block.size - 1 - done
-                    centre, factor, target = block.centre(index), block.factor(index), block.first + index
-                    for column, own, total in zip(strip, above, totals, strict=True):
-                        scattered = block.table.load(index + 1, column)
-                        own.value = own.value + scattered if is_ramp else scattered
-                        slope = Variable((own.value - centre * total.value) * factor)
-                        with when(chunk.offset != 0):
-                            slope.value += gradient.load(target, column)
-                        gradient.store(target, column, slope.value)
+                    _scatter(cell, strip, on.source.row(row)[number], strip.load(on.deltas, row), is_ramp)
+            for done in span(cell.size):
+                index = cell.size - 1 - done
+                above.value = np.where(cell.is_ramp, above.value, 0) + strip.load(cell.table, index + 1)
+                centre, factor = cell.scaling(index)
+                slope = Variable((above.value - centre * total.value) * factor)
+                with when(chunk.offset != 0):
+                    slope.value += strip.load(on.target, cell.first + index)
+                strip.store(on.target, cell.first + index, slope.value)
 
 
-def _scatter(block: _Block, position: Any, is_ramp: bool, strip: list[Any], deltas: list[Any]) -> None:
-    below, shares = position.astype(np.int64), [None]
-    if is_ramp:
-        below = np.minimum(below, block.size - 1)  # the row after the block is another member's
-        fraction = position - below.astype(block.table.dtype)
-        shares = [1 - fraction, fraction]
-    for offset, share in enumerate(shares):
-        for column, delta in zip(strip, deltas, strict=True):
-            old = block.table.load(below + offset, column)
-            block.table.store(below + offset, column, old.plus_product(share, delta) if is_ramp else old + delta)
+def _scatter(cell: _Cell, strip: _Strip, position: Any, delta: Any, is_ramp: bool) -> None:
+    below = position.astype(np.int64)
+    if not is_ramp:
+        strip.store(cell.table, below, strip.load(cell.table, below) + delta)
+        return
+    below = np.minimum(below, cell.size - 1)  # the row after the cell's last may be another member's
+    fraction = position - below.astype(delta.dtype)
+    for row, share in ((below, 1 - fraction), (below + 1, fraction)):
+        strip.store(cell.table, row, strip.load(cell.table, row).plus_product(share, delta))

@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import from_dtype, njit, types
@@ -27,6 +27,7 @@ from ..graph.tensors import Graph
 from ..memory import LINE_BYTES, address, aligned_zeros, record_dtype
 from ..staging import Pointer, Value, builder, kernel
 from . import program
+from .binning import RAMP, position
 from .compilation import entry
 from .epochs import run_alone
 from .job import Job, UserArray
@@ -49,24 +50,37 @@ _CONSTANTS: set["NumbaValue"] = set()  # whose addresses compiled code holds
 Scaling = tuple[np.ndarray, np.ndarray]
 
 
-class NumbaValue:
-    """The mean of some networks of one architecture, each given as its parameters and its two scalings."""
+class Member(NamedTuple):
+    graph: Graph
+    parameters: np.ndarray
+    features: Scaling | None
+    targets: Scaling | None
+    # If it encodes its row: a `binning.RAMP` for each cell, and their knots.
+    ramps: np.ndarray | None = None
+    knots: np.ndarray | None = None
 
-    def __init__(self, graph: Graph, members: Sequence[tuple[np.ndarray, Scaling | None, Scaling | None]]) -> None:
-        self.inputs, self.outputs = graph.features.width, graph.output.width
-        steps = program.for_inference(graph, Form(), graph.output, None, chunk_rows=1)
-        scratch_bytes = steps.scratch.size * graph.dtype.itemsize
-        room_bytes = LINE_BYTES + scratch_bytes + 8 * (self.inputs + 2 * self.outputs)
+
+class NumbaValue:
+    """The mean of some networks."""
+
+    def __init__(self, inputs: int, members: Sequence[Member]) -> None:
+        graph = members[0].graph
+        self.inputs, self.outputs = inputs, graph.output.width
+        programs = [program.for_inference(x.graph, Form(), x.graph.output, None, chunk_rows=1) for x in members]
+        scratch_bytes = max(steps.scratch.size for steps in programs) * graph.dtype.itemsize
+        cells = max(member.graph.features.width for member in members)
+        room_bytes = LINE_BYTES + scratch_bytes + 8 * (cells + 2 * self.outputs)
         buffer_bytes = (room_bytes // LINE_BYTES + 2) * LINE_BYTES if room_bytes > STACK_BYTES else 0
         self._buffers = aligned_zeros(BUFFERS * buffer_bytes, np.uint8)
         unscaled = (np.zeros(self.outputs), np.ones(self.outputs))  # which makes the interpreter write float64
-        jobs = (type(steps.blank_job) * len(members))()
-        for index, (parameters, features, targets) in enumerate(members):  # each call brings its own scratch and rows
-            jobs[index] = program.Workspace(steps, parameters).job(1, 1, 1, 1)
-            jobs[index].features = UserArray.of(np.empty((1, self.inputs)), features)
-            jobs[index].outputs = UserArray.of(np.empty((1, self.outputs)), targets or unscaled)
-        self._held, pool = (jobs, steps, members, unscaled), (address(self._buffers), BUFFERS, buffer_bytes)
+        jobs = (type(programs[0].blank_job) * len(members))()
+        for index, (member, steps) in enumerate(zip(members, programs, strict=True)):
+            jobs[index] = program.Workspace(steps, member.parameters).job(1, 1, 1, 1)  # a call brings its own scratch
+            jobs[index].features = UserArray.of(np.empty((1, member.graph.features.width)), member.features)
+            jobs[index].outputs = UserArray.of(np.empty((1, self.outputs)), member.targets or unscaled)
+        self._held, pool = (jobs, programs, members, unscaled), (address(self._buffers), BUFFERS, buffer_bytes)
         words = [ctypes.addressof(jobs), self.inputs, self.outputs, scratch_bytes, *pool, len(members)]
+        words += [word for x in members for word in (x.graph.features.width, address(x.ramps), address(x.knots))]
         self._table = np.array(words, np.int64)
         self.address, self._numba_type_ = address(self._table), _PredictorType(graph.dtype.name, source_digest())
 
@@ -133,7 +147,10 @@ def _constant(context: Any, emit: Any, kind: _PredictorType, predictor: NumbaVal
 
 @intrinsic
 def _words(_: Any, predictor: _PredictorType) -> Any:
-    """The jobs' address; inputs; outputs; scratch's bytes; the buffers' address, count and bytes; how many jobs."""
+    """The jobs' address; inputs; outputs; scratch's bytes; the buffers' address, count and bytes; how many jobs.
+
+    Then, for each job, its features' width and the addresses of its ramps and its knots.
+    """
     signature = types.CPointer(types.int64)(predictor)
     return signature, lambda context, emit, _, given: context.make_helper(emit, predictor, given[0]).words
 
@@ -161,6 +178,11 @@ def _copy_job(job: Any, templates: Value, index: Value) -> None:
 @kernel(types.int64)
 def _address_of(job: Any) -> Value:
     return job.location.address
+
+
+@kernel(from_dtype(RAMP))
+def _ramp_at(ramps: Value, index: Value) -> Pointer:
+    return Pointer.at(ramps + index * RAMP.itemsize, np.uint8)
 
 
 @kernel()
@@ -206,19 +228,23 @@ def _predict_row(self: Any, x: Any, out: Any) -> int:
         while not _claim(words[4] + index % words[5] * words[6]):
             index += 1
         room = words[4] + index % words[5] * words[6] + LINE_BYTES
-    row = room + LINE_BYTES + words[3]
-    features, outputs, totals = doubles(row), doubles(row + 8 * len(x)), doubles(row + 8 * (len(x) + len(out)))
-    for column in range(len(x)):
-        features[column] = x[column]
-    outcome, member = DONE if bounded(features, len(x), LARGEST) else NOT_FINITE, 0
+    results = room + LINE_BYTES + words[3]
+    row = results + 16 * len(out)
+    outputs, totals, features = doubles(results), doubles(results + 8 * len(out)), doubles(row)
+    outcome, member = DONE, 0
     while outcome == DONE and member < words[7]:
+        width, ramps, knots = words[8 + 3 * member], words[9 + 3 * member], words[10 + 3 * member]
+        for cell in range(width):
+            if ramps:
+                ramp = _ramp_at(ramps, cell)
+                features[cell] = position(np.float64(x[ramp.source]), doubles(knots), ramp.first, ramp.count, ramp.gap)
+            else:
+                features[cell] = x[cell]
+        if not bounded(features, width, LARGEST):
+            outcome = NOT_FINITE
+            break
         _copy_job(job, words[0], member)
-        job.tallies, job.scratch, job.features.address, job.outputs.address = (
-            room,
-            room + LINE_BYTES,
-            row,
-            row + 8 * len(x),
-        )
+        job.tallies, job.scratch, job.features.address, job.outputs.address = room, room + LINE_BYTES, row, results
         _clear(job.tallies, LINE_BYTES + words[3])
         run_alone(_address_of(job), 0, 1)  # one row packs nothing, so it needs no spare
         outcome = DONE if doubles(job.tallies)[0] == 0 else OVERFLOWED

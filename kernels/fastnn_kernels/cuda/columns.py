@@ -59,7 +59,7 @@ def tilings(stage: ColumnStage, schedule: StepSchedule) -> list[Tiling]:
 
 def _has_sum(op: Operation, schedule: StepSchedule) -> bool:
     gradient = schedule.operations[op.slope] if isinstance(op, steps.Update) else None
-    return op.spans_batch or isinstance(gradient, ops.WeightGradient | ops.ColumnSums)
+    return op.spans_batch or isinstance(gradient, ops.WeightGradient | ops.EncodedGradient | ops.ColumnSums)
 
 
 class ColumnTask:
@@ -205,7 +205,7 @@ def _penalize(op: steps.Penalize, result: Tensor, task: ColumnTask, updater: Upd
 @column_sums.register
 def _update(op: steps.Update, result: Tensor, task: ColumnTask, updater: Updater) -> Iterator[Sum]:
     slope = task.step.schedule.operations[op.slope]
-    yield _gradient(slope, op, task, functools.partial(updater.learn, op.parameter))
+    yield gradient_sum(slope, op, task, functools.partial(updater.learn, op.parameter))
 
 
 @column_sums.register
@@ -218,11 +218,11 @@ def _stored(task: ColumnTask, matrix: Any, finish: Finish) -> Sum:
 
 
 @functools.singledispatch
-def _gradient(op: Operation, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
+def gradient_sum(op: Operation, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     raise NotImplementedError(f"CUDA has no {type(op).__name__} as a parameter's gradient")
 
 
-@_gradient.register
+@gradient_sum.register
 def _weight_gradient(op: ops.WeightGradient, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     def terms(row: Any, column: Any) -> Callable[[Any], list[Any]]:
         x, dy = task.step.tensor(op.x).at(0, row), task.step.tensor(op.dy).at(0, column)
@@ -236,17 +236,17 @@ def _weight_gradient(op: ops.WeightGradient, update: steps.Update, task: ColumnT
     return task.over_batch(QUAD, terms, finish)
 
 
-@_gradient.register
+@gradient_sum.register
 def _sums_of_columns(op: ops.ColumnSums, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     x = task.step.tensor(op.x)
     return task.over_batch(1, lambda row, column: lambda example: [x.load(example, column)], finish)
 
 
-@_gradient.register
+@gradient_sum.register
 def _row(op: ops.Row, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     return _stored(task, task.step.tensor(op.x).at(op.index, 0), finish)
 
 
-@_gradient.register
+@gradient_sum.register
 def _stored_gradient(op: StoredGradient, update: steps.Update, task: ColumnTask, finish: Finish) -> Sum:
     return _stored(task, task.step.gradient(update.parameter), finish)

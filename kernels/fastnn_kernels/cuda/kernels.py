@@ -12,9 +12,10 @@ from ..staging import Variable, loop_while, span, when
 from . import epochs
 from .block import Block, Kernel, int32, loop
 from .columns import emit_columns, tilings
+from .encoded import emit_sums, sums_tasks
 from .records import DeviceJob, Fields
 from .rows import emit_rows
-from .schedule import BlasStage, ColumnStage, NormStage, RowStage, StepSchedule, StepShape
+from .schedule import BlasStage, ColumnStage, NormStage, RowStage, StepSchedule, StepShape, SumsStage
 from .step import StagedStep, state_of
 from .tuning import ceiling
 from .update import emit_norm, norm_blocks
@@ -33,6 +34,7 @@ class StageKind(NamedTuple):
 KINDS = {
     RowStage: StageKind(emit_rows, lambda stage, schedule, rows: ceiling(rows, schedule.geometry.rows)),
     ColumnStage: StageKind(emit_columns, lambda stage, schedule, rows: sum(t.tasks for t in tilings(stage, schedule))),
+    SumsStage: StageKind(emit_sums, sums_tasks),
     NormStage: StageKind(
         lambda stage, step: emit_norm(step), lambda stage, schedule, _: norm_blocks(schedule.geometry)
     ),

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..graph import operations as ops
+from ..graph.encoding import Encoding
 from ..graph.steps import Rule
 from ..graph.tensors import Graph, Operation, Parameter, Tensor
 
 KEPT_GRAPHS = 512
+ENCODING = "encoding"  # its name among the settings
 Lowered = Iterator[tuple[Tensor, Operation]]
 
 
@@ -17,6 +19,20 @@ Lowered = Iterator[tuple[Tensor, Operation]]
 class AddBias(Operation):
     x: Tensor
     bias: Parameter
+
+
+@dataclass(frozen=True)
+class RunningSums(Operation):
+    product: ops.EncodedLinear
+
+
+@dataclass(frozen=True)
+class Lookup(Operation):
+    """The product, from the positions in x and the running sums."""
+
+    x: Tensor
+    sums: Tensor
+    product: ops.EncodedLinear
 
 
 @dataclass(frozen=True)
@@ -54,9 +70,13 @@ def lowered(op: Operation, result: Tensor, graph: Graph) -> Lowered:
 
 
 @lowered.register
-def _linear(op: ops.Linear, result: Tensor, graph: Graph) -> Lowered:
+def _linear(op: ops.Linear | ops.EncodedLinear, result: Tensor, graph: Graph) -> Lowered:
     product = Tensor(f"{result.name}.product", result.width) if op.bias else result
-    yield product, ops.Linear(op.x, op.weights)
+    if isinstance(op, ops.Linear):
+        yield product, ops.Linear(op.x, op.weights)
+    else:
+        yield (sums := Tensor(f"{result.name}.sums", result.width)), RunningSums(op)
+        yield product, Lookup(op.x, sums, op)
     if op.bias:
         yield result, AddBias(product, op.bias)
 
@@ -78,6 +98,8 @@ def _standardize_rows_backward(op: ops.StandardizeRowsBackward, result: Tensor, 
 def settings_of(graph: Graph) -> dict[str, tuple[float, ...]]:
     """What may differ between graphs that share their kernels, by the name of a parameter or of a result."""
     settings: dict[str, tuple[float, ...]] = {x.name: (x.rate, x.l1, x.l2) for x in graph.parameters}
+    for encoding in (op.encoding for op in graph.operations.values() if isinstance(op, ops.EncodedLinear)):
+        settings[ENCODING] = (*encoding.starts, *encoding.centre, *encoding.factor, *encoding.cell_of_input)
     return settings | {y.name: op.settings for y, op in graph.operations.items() if isinstance(op, ops.Activate)}
 
 
@@ -90,6 +112,8 @@ def signature_of(graph: Graph) -> str:
 def _signature(item: Any) -> Hashable:
     if isinstance(item, Parameter):
         return item.name, item.shape, item.decays, bool(item.rate), bool(item.l1 or item.l2)
+    if isinstance(item, Encoding):
+        return item.cells, item.ramps, item.inputs
     if isinstance(item, ops.Activate):
         return ops.Activate(item.x, item.formula, (0,) * len(item.settings), item.stream)
     return (type(item), *map(_signature, vars(item).values())) if isinstance(item, Operation) else item

@@ -13,13 +13,13 @@ from ..graph import operations as ops
 from ..graph import steps
 from ..graph.tensors import Graph, Mode, Operation, Parameter, Tensor
 from .block import QUAD, padded, quads
-from .lowering import ClippedUpdate, RuleShape, StandardizeRowsSlope, StoredGradient, lowered, settings_of
+from .lowering import ClippedUpdate, Lookup, RuleShape, RunningSums, StandardizeRowsSlope, StoredGradient, lowered, settings_of
 from .state import StateLayout, is_wide
 from .tuning import GpuTuning
 
 PRODUCTS = (ops.Linear, ops.LinearBackward)
 ACROSS_A_ROW = (ops.Softmax, ops.SoftmaxBackward, ops.StandardizeRows, StandardizeRowsSlope)
-GRADIENTS = (ops.WeightGradient, ops.ColumnSums, ops.Row)  # each is emitted with the `Update` that reads it
+GRADIENTS = (ops.WeightGradient, ops.EncodedGradient, ops.ColumnSums, ops.Row)  # each is emitted with the `Update` that reads it
 ON_PARAMETERS = (steps.Update, steps.Penalize)
 STATISTICS_ROWS = 3  # a result's two, and one to work in
 
@@ -63,6 +63,14 @@ class ColumnStage:
     """A task is a tile of a parameter, or some columns, and sums over the whole batch."""
 
     operations: list[tuple[Tensor, Operation]]
+
+
+@dataclass(eq=False)
+class SumsStage:
+    """Takes the running sums of a first layer that reads an encoded table."""
+
+    result: Tensor
+    product: ops.EncodedLinear
 
 
 @dataclass(eq=False)
@@ -124,7 +132,9 @@ class StepSchedule:
 
     def _append(self, result: Tensor, op: Operation) -> None:
         last = self.stages[-1] if self.stages else None
-        if op.spans_batch:
+        if isinstance(op, RunningSums):
+            self.stages.insert(0, SumsStage(result, op.product))
+        elif op.spans_batch:
             self.stages.append(ColumnStage([(result, op)]))
         elif isinstance(op, PRODUCTS) and is_wide(op.weights, self.tuning):
             self.stages.append(BlasStage(result, op))
@@ -139,7 +149,7 @@ class StepSchedule:
         """They come last, since the way back reads the parameters."""
         last: list[Any] = [pair for pair in self.operations.items() if isinstance(pair[1], ON_PARAMETERS)]
         for _, op in last:
-            if isinstance(op, steps.Update) and is_wide(op.parameter, self.tuning):
+            if isinstance(op, steps.Update) and is_wide(op.parameter, self.tuning) and op.parameter.name not in self.graph.looked_up:
                 self.stages.append(BlasStage(op.parameter, self.operations[op.slope]))
                 self.operations[op.slope] = StoredGradient()
         self._append_columns(last)
@@ -185,9 +195,10 @@ class StepSchedule:
                     self._spill(result)
             self.shared_size = max(self.shared_size, end)
         for result, op in self.operations.items():
-            if op.spans_batch:
+            rows = op.product.encoding.table_rows if isinstance(op, RunningSums) else STATISTICS_ROWS * op.spans_batch
+            if rows:
                 self.statistics[result] = self.statistics_size
-                self.statistics_size += STATISTICS_ROWS * padded(result.width)
+                self.statistics_size += rows * padded(result.width)
 
     def _spill(self, tensor: Tensor) -> None:
         self.spilled[tensor] = self.row_size
@@ -200,4 +211,4 @@ class StepSchedule:
 def _is_elementwise(op: Operation) -> bool:
     if isinstance(op, steps.Loss):
         return op.objective.formula in ELEMENTWISE_LOSSES
-    return not isinstance(op, PRODUCTS + ACROSS_A_ROW)
+    return not isinstance(op, (*PRODUCTS, *ACROSS_A_ROW, Lookup))
