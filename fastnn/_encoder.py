@@ -22,7 +22,7 @@ SAMPLE_ROWS = 1 << 13  # that the knots are taken from
 FEW_ROWS = 8  # that are quicker to read value by value
 TEAM_CELLS = 1 << 17  # the least table that pays for threads
 GROUP_CELLS, BLOCK_ROWS = 16, 1 << 14  # encoded at a time: a cache line of each row
-KNOBS = {"ramp": 0.7, "level": 1.0, "ramp_power": 0.0, "gap": 1.0, "binary": 1.0, "linear": 0.0, "level_power": 0.0}
+RAMP_GAIN, RAMP_POWER = 1.1, -0.18  # the inputs of a ramp of k bins are scaled by gain × k ** power
 
 
 class Ramp(NamedTuple):
@@ -250,8 +250,7 @@ def _fitted_column(table: RawTable, rows: np.ndarray, bins: int, index: int) -> 
             present = np.flatnonzero(counts).tolist()
             if (numbers := _as_numbers(column, present)) is None:
                 levels, shares = _common_levels([column.values[code] for code in present], counts[present], len(rows))
-                factor = KNOBS["level"] * (4 * shares * (1 - shares) + 1e-3) ** KNOBS["level_power"]
-                return Column(name, Kind.TEXT, (), levels), [], [(shares, factor)] * bool(levels)
+                return Column(name, Kind.TEXT, (), levels), [], [(shares, np.ones(len(levels)))] * bool(levels)
             column = numbers
     with np.errstate(over="ignore"):
         values = np.require(column.values, np.float64, ["C", "A"]).view()
@@ -267,15 +266,10 @@ def _fitted_column(table: RawTable, rows: np.ndarray, bins: int, index: int) -> 
             centre = centre[: count - 1]
             centre += gaps / len(rows) * ((gap - np.arange(count - 1)).clip(0, 1) - centre) if gaps else 0
             ramps.append(Ramp(part, knots[:count], float(gap)))
-            factor = KNOBS["binary"] if count == 2 else KNOBS["ramp"] * ((count - 1) / 16) ** KNOBS["ramp_power"]
-            scalings.append((centre, np.full(count - 1, factor)))
-            if KNOBS["linear"] and count > 3:
-                ramps.append(Ramp(part, knots[[0, count - 1]], float((sample[held // 2] - knots[0]) / (knots[count - 1] - knots[0]))))
-                z = (sample - knots[0]) / (knots[count - 1] - knots[0])
-                scalings.append(([z.mean()], [KNOBS["linear"] / max(z.std(), 0.05)]))
+            scalings.append((centre, np.full(count - 1, RAMP_GAIN * (count - 1) ** RAMP_POWER)))
     if 0 < gaps < len(rows):
         ramps.append(Ramp("value", np.empty(0), 1.0))
-        scalings.append(([gaps / len(rows)], [KNOBS["gap"]]))
+        scalings.append(([gaps / len(rows)], [RAMP_GAIN]))
     return Column(name, column.kind if gaps < len(rows) else None, tuple(ramps)), scalings, []
 
 

@@ -24,7 +24,6 @@ from ..model import Sequential
 from . import recipe
 from .training import DTYPE, Problem
 
-EFFORTS = ("fast", "thorough")
 
 
 class BaseTabular(Saved, Exported, BaseEstimator):
@@ -44,8 +43,8 @@ class BaseTabular(Saved, Exported, BaseEstimator):
     def summary(self) -> None:
         """Prints what was made of each column, and the networks' sizes."""
         networks = self._networks()
-        sizes = ("-".join(str(tap.width) for tap in dict.fromkeys(each.architecture.taps)) for each in networks)
-        print(f"{columns_table(self._encoder)}\n\nthe mean of {len(networks)} networks: {', '.join(dict.fromkeys(sizes))}")
+        sizes = {"-".join(str(each.architecture.taps[i].width) for i in (0, 1, 3)): None for each in networks}
+        print(f"{columns_table(self._encoder)}\n\nthe mean of {len(networks)} networks: {', '.join(sizes)}")
 
     def save(self, path: storage.PathLike) -> None:
         """Writes one file for `fastnn.load`, with the encoder, the networks and any labels."""
@@ -69,18 +68,18 @@ class BaseTabular(Saved, Exported, BaseEstimator):
 
     def _begin(self) -> int:
         """Checks the parameters, and draws the fit's seed."""
-        choice("effort", self.effort, EFFORTS)
+        choice("effort", self.effort, recipe.EFFORTS)
         optional_count("threads", self.threads)
         backend_class(self.device)
         return int(check_random_state(self.random_state).randint(2**31))
 
-    def _problem(self, data: Dataset, seed: int, *task: Any) -> Problem:
+    def _problem(self, data: Dataset, seed: int) -> Problem:
         """On the dataset's rows, which have weight."""
         rows = data.row_numbers
         encoder = Encoder.fitted(data.features, rows, recipe.bins_for(self.effort, len(rows)), self.threads)
         weights = None if data.weights is None else data.weights / data.weights[rows].mean(dtype=np.float64)
         data = data._replace(features=encoder.positions(data.features, DTYPE, self.threads), weights=weights)
-        return Problem(encoder, data, *task, seed, self.device, self.threads)
+        return Problem(encoder, data, seed, self.device, self.threads)
 
     def _adopt(self, members: list[Network], **attributes: Any) -> Self:
         encoder: Any = members[0].encoder

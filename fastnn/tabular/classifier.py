@@ -13,9 +13,9 @@ from .._backends.protocol import Dataset
 from .._data.raw import Coded, from_values
 from .._data.targets import class_weights, sample_weights
 from .._data.values import measured
-from . import recipe
+from . import goals, recipe
 from .base import BaseTabular
-from .training import DTYPE, classification
+from .training import DTYPE
 
 
 class TabularClassifier(ClassifierMixin, BaseTabular):
@@ -49,8 +49,9 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
             weights = by_class if weights is None else by_class * weights
             if not weights.any():
                 raise ValueError("class_weight leaves every row with a weight of zero")
-        problem = self._problem(Dataset(table, labels, weights).weighted(), seed, *classification(labels, len(classes), weights))
-        return self._adopt(problem.trained(recipe.members_for(self.effort, problem)), classes_=classes)
+        problem = self._problem(Dataset(table, labels, weights).weighted(), seed)
+        members = recipe.members_for(self.effort, problem, goals.classes(problem.data, len(classes)))
+        return self._adopt(problem.trained(members), classes_=classes)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""

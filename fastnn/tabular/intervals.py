@@ -8,6 +8,7 @@ import numpy as np
 from .._network import Network, Stream, generator
 from ..losses import NAMED
 from . import recipe
+from .goals import Goal
 from .training import Problem
 
 SHARE, MOST_ROWS = 0.2, 10_000  # set aside to calibrate on
@@ -37,10 +38,7 @@ def calibrated(problem: Problem, errors: np.ndarray, held: np.ndarray, coverage:
     sizes = np.abs(errors)
     typical = sizes[problem.data.row_numbers].mean(0)
     sizes /= np.where(typical > 0, typical, 1)
-    of_sizes = problem._replace(
-        data=problem.data._replace(targets=sizes), loss=NAMED["poisson"], constant=np.zeros(len(typical)), targets=None
-    )
-    (spread,) = of_sizes.trained([recipe.spread_member(of_sizes)])
+    (spread,) = problem.trained([recipe.spread_member(problem, Goal(sizes, NAMED["poisson"], np.zeros(len(typical))))])
     spreads = spread.predict(problem.data.features[held], None, problem.device, problem.threads)[0]
     scores = np.sort(errors[held] / (spreads + LEAST_SPREAD), 0)
     # A new row is as likely to fall in any of the gaps between these scores, or beyond either end.

@@ -14,7 +14,7 @@ from .._data.targets import sample_weights
 from .._network import check_arrays
 from ..losses import NAMED
 from ..scalers import Statistics
-from . import intervals, recipe
+from . import goals, intervals, recipe
 from .base import BaseTabular, described
 from .training import DTYPE
 
@@ -58,10 +58,8 @@ class TabularRegressor(RegressorMixin, BaseTabular):
             kept, held = intervals.set_aside(data.row_numbers, coverage, seed)
             data = data._replace(subset=kept)
 
-        summary = summarize(targets, data.subset)
-        scaling = Statistics.of(summary.mean, np.sqrt(summary.variance) * summary.varies, targets.shape[1], "the fit")
-        problem = self._problem(data, seed, NAMED["mse"], np.zeros(targets.shape[1]), scaling)
-        members, bounds = problem.trained(recipe.members_for(self.effort, problem)), None
+        problem = self._problem(data, seed)
+        members, bounds = problem.trained(recipe.members_for(self.effort, problem, goals.mean(problem.data))), None
         for member in members:
             member.target_columns = column_names(y)
         if coverage:

@@ -14,40 +14,33 @@ from .._training.options import Options, Settings
 from .._training.run import TrainingRun
 from .._training.together import Planned, train_together
 from ..layers import Dense, Dropout, Encode
-from ..losses import NAMED, Loss
 from ..optimizers import Adam
-from ..scalers import Statistics, TargetScale
+from ..scalers import TargetScale
+from .goals import Goal
 
 DTYPE = np.dtype(np.float32)
+GAINS = (1.2, 1.45, 0.35)  # of each layer's starting weights, over Glorot's
+BETAS = (0.935, 0.99)
+WARM_SHARE, DECAY_POWER = 0.1, 0.75  # the rate rises in a line, and then falls to 0
+MOST_DECAY = 0.1  # of the weights in one step
 
 
 class Member(NamedTuple):
-    """How one network is built and trained."""
+    """How one network of two hidden layers is built and trained."""
 
-    widths: tuple[int, ...]
+    goal: Goal
+    widths: tuple[int, int]
     epochs: int
     batch_rows: int
     rate: float  # at its peak
-    l1: float = 0.0  # on the first layer, against the loss summed over the rows
-    dropout: tuple[float, ...] = (0.0, 0.0, 0.0)
-    decay: float = 3.0  # the weight decay of all the steps together, at the peak rate
-    warm: float = 0.1
-    beta_1: float = 0.9
-    beta_2: float = 0.99
-    activation: str = "relu"
-    init: float = 1.0
-    init2: float = 1.0
-    power: float = 1.0
-    last: float = 0.0
-    l2: float = 0.0
+    l1: float  # on the first layer, against the loss summed over the rows
+    dropout: tuple[float, float] = (0.0, 0.0)
+    decay: float = 0.0  # the weight decay of all the steps together, were they at the peak rate
 
 
 class Problem(NamedTuple):
     encoder: Encoder
-    data: Dataset  # of positions
-    loss: Loss
-    constant: np.ndarray  # the last layer's bias that gives the best constant prediction
-    targets: Statistics | None  # by which they are scaled
+    data: Dataset  # of positions. Each member's goal has its targets
     seed: int
     device: str
     threads: int | None
@@ -55,45 +48,63 @@ class Problem(NamedTuple):
     def on(self, rows: np.ndarray) -> "Problem":
         return self._replace(data=self.data._replace(subset=rows))
 
-    def trained(self, members: Sequence[Member], finish: Callable[[Network, int | None], Any] | None = None) -> list[Any]:
-        """Each member's network, or what `finish` makes of that."""
+    def trained(self, members: Sequence[Member], finish: Callable[[Network], Any] | None = None) -> list[Any]:
+        """Each member's network as it is to predict; or what `finish` makes of the one that trained."""
 
-        def finished(run: TrainingRun, threads: int | None) -> Any:
+        def finished(goal: Goal, run: TrainingRun, threads: int | None) -> Any:
             if run.divergence:
                 raise run.error()
-            return finish(run.state.network, threads) if finish else run.state.network.copy()  # without its scratch
+            return finish(run.state.network) if finish else _for_prediction(run.state.network, goal)
 
-        starts = (functools.partial(self._started, member, self.seed + index) for index, member in enumerate(members))
-        return train_together([Planned(self.device, start, finished) for start in starts], self.threads, None)
+        plans = [
+            Planned(self.device, functools.partial(self._started, member, seed), functools.partial(finished, member.goal))
+            for seed, member in enumerate(members, self.seed)
+        ]
+        return train_together(plans, self.threads, None)
 
-    def untrained(self, member: Member, seed: int) -> Network:
-        """It starts as the best constant."""
-        layers: list[Any] = [Encode()]
-        for width, dropout in zip(member.widths, member.dropout, strict=False):
-            layers += [Dense(width, member.activation, l1=member.l1 / self.data.rows * (len(layers) == 1), l2=member.l2 / self.data.rows * (len(layers) == 1)), Dropout(dropout)]
-        last = len(layers)
-        layers += [Dense(len(self.constant), self.loss.link or "identity"), *[TargetScale()] * bool(self.targets)]
-        network = Network.of(tuple(layers), len(self.encoder.columns), DTYPE, self.encoder).initialize(seed)
-        network.arrays["1.weights"] *= member.init
-        network.arrays["3.weights"] *= member.init2
-        network.arrays[f"{last}.weights"] *= member.last
-        network.arrays[f"{last}.bias"][...] = self.constant
-        network.set_statistics({"targets": self.targets} if self.targets else {})
-        return network
+    def loss(self, network: Network, goal: Goal) -> float:
+        session = network.backend(self.device).open(network.scaled(self.data._replace(targets=goal.targets)))
+        return session.infer(None, goal.loss.objective(len(goal.constant)), self.threads)[1]
 
     def _started(self, member: Member, seed: int, show: Any) -> TrainingRun:
-        network, steps = self.untrained(member, seed), member.epochs * -(-self.data.rows // member.batch_rows)
+        network, goal = self._untrained(member, seed), member.goal
+        steps = member.epochs * -(-self.data.rows // member.batch_rows)
 
         def rate(step: np.ndarray) -> np.ndarray:
-            return member.rate * np.minimum((step + 1) / (member.warm * steps), ((1 - step / steps) / (1 - member.warm)) ** member.power).clip(0, 1)
+            rise, fall = (step + 1) / (WARM_SHARE * steps), (1 - step / steps) / (1 - WARM_SHARE)
+            return member.rate * np.minimum(np.minimum(rise, fall**DECAY_POWER), 1)
 
-        rule = Adam(0, member.beta_1, member.beta_2, weight_decay=min(member.decay / steps, 0.1) / member.rate).rule()
-        settings = Settings(self.loss.objective(len(self.constant)), rule, rate, member.batch_rows, True)
-        state, options = OptimizerState.begun(network, seed), Options(epochs=member.epochs)
-        return TrainingRun(state, network.scaled(self.data), None, lambda: settings, options, self.device, show=show)
+        rule = Adam(0, *BETAS, weight_decay=min(member.decay / steps, MOST_DECAY) / member.rate).rule()
+        settings = Settings(goal.loss.objective(len(goal.constant)), rule, rate, member.batch_rows, True)
+        state, data = OptimizerState.begun(network, seed), network.scaled(self.data._replace(targets=goal.targets))
+        return TrainingRun(state, data, None, lambda: settings, Options(epochs=member.epochs), self.device, show=show)
+
+    def _untrained(self, member: Member, seed: int) -> Network:
+        goal, (first, second) = member.goal, member.widths
+        layers = (
+            Encode(),
+            Dense(first, "relu", l1=member.l1 / self.data.rows),
+            Dropout(member.dropout[0]),
+            Dense(second, "relu"),
+            Dropout(member.dropout[1]),
+            Dense(len(goal.constant), goal.loss.link or "identity"),
+            *[TargetScale()] * bool(goal.scaling and not goal.loss.link),
+        )
+        network = Network.of(layers, len(self.encoder.columns), DTYPE, self.encoder).initialize(seed)
+        for position, gain in zip((1, 3, 5), GAINS, strict=True):
+            network.arrays[f"{position}.weights"] *= gain
+        network.arrays["5.bias"][...] = goal.constant
+        network.set_statistics({"targets": goal.scaling} if goal.scaling and network.architecture.scalers else {})
+        return network
 
 
-def classification(labels: np.ndarray, classes: int, weights: np.ndarray | None) -> tuple[Loss, np.ndarray, None]:
-    """A problem's loss, constant and scaling."""
-    totals = np.bincount(labels, weights, classes) + 1e-3
-    return NAMED["cross_entropy"], np.log(totals / totals.sum()), None
+def _for_prediction(trained: Network, goal: Goal) -> Network:
+    """Without its scratch, and with the layers that take its outputs to the user's units."""
+    if not goal.scaling or trained.architecture.scalers:
+        return trained.copy()
+    mean = () if goal.values is None else (Dense(1, bias=False),)
+    network = Network.of((*trained.architecture.layers, *mean, TargetScale()), trained.inputs, DTYPE, trained.encoder)
+    for name, array in network.arrays.items():
+        array[...] = trained.arrays.get(name, goal.values)
+    network.set_statistics({"targets": goal.scaling})
+    return network

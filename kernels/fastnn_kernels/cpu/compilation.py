@@ -57,6 +57,16 @@ def entry(function: Callable[..., Any]) -> Any:
     return _refuse if config.DISABLE_JIT else _cached(njit(nogil=True, **_OPTIONS)(function), function)
 
 
+def typed_entry(function: Callable[..., Any], *arguments: types.Type) -> Any:
+    """An `entry` that is compiled now, and raises `TypeError` for other types where it would compile again."""
+    if config.DISABLE_JIT:
+        _refuse()
+    compiled = entry(function)
+    compiled.compile(arguments)
+    compiled.disable_compile()
+    return compiled
+
+
 def on_arrays(function: Callable[..., Any]) -> Any:
     """An `entry` with nothing staged in it, which can also run as plain Python."""
     return function if config.DISABLE_JIT else entry(function)

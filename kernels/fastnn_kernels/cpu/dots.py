@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..staging import Value, Variable, cases, kernel, loop_while, span, when
-from .matrix import Matrix
+from .matrix import Matrix, Ragged, whole_then_ragged
 from .packing import swapped
 from .schedule.instructions import Finish
 from .schedule.lowering import FEW_ROWS
@@ -25,10 +25,11 @@ def _totals(vectors: list[Any]) -> Any:
 
 def _tile(rows: list[Any], column: Any, width: int, depth: Value, left: Matrix, right: Matrix, end: Epilogue) -> None:
     sums = [Variable(left.splat(0)) for _ in range(len(rows) * width)]
-    for k in left.vectors(depth):
-        factors = [right.load(column + offset, k) for offset in range(width)]
+    padded = ((k, (left, right)) for k in left.vectors(depth))
+    for k, (ours, theirs) in whole_then_ragged(depth, left, right) if isinstance(left, Ragged) else padded:
+        factors = [theirs.load(column + offset, k) for offset in range(width)]
         for index, total in enumerate(sums):
-            total.value = total.value.plus_product(left.load(rows[index // width], k), factors[index % width])
+            total.value = total.value.plus_product(ours.load(rows[index // width], k), factors[index % width])
 
     totals = [_totals([total.value for total in sums[i : i + left.lanes]]) for i in range(0, len(sums), left.lanes)]
     results = [Variable(vector.part(lane, width)) for vector in totals for lane in range(0, vector.lanes, width)]

@@ -6,10 +6,10 @@ from ..memory import LINE_BYTES
 from .compilation import inner
 from .job import Chunk, Job, Team
 from .matrix import Matrix, Operands, Strided, corner, item_bytes, shift
-from .product import NOTHING, PANEL_BYTES, as_panels, multiply
+from .product import NOTHING, PANEL_BYTES, as_panels, multiply, multiply_block
 from .schedule.instructions import Instruction
 from .team import claim, fetch, share
-from .tile import Epilogue, multiply_block
+from .tile import Epilogue
 from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, GRADIENT_BYTES, PACKED_BYTES, PACKING_ROOM, TUNING
 from .update import Gradient, StepSizes, update
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from ..staging import Pointer, Value, constant, kernel, span
+from ..staging import Pointer, Value, Variable, constant, either, kernel, span, when
 from .compilation import inner
 from .job import Job
 from .schedule.instructions import Instruction, Operand
@@ -53,11 +53,53 @@ class Matrix(NamedTuple):
 
     def real(self, column: Any, columns: Any) -> Any:
         """Which lanes of the vector at `column` are not padding."""
-        integer = np.dtype(f"i{self.dtype.itemsize}")
-        return constant(range(self.lanes), integer) < np.minimum(columns - column, self.lanes).astype(integer)
+        return lanes_before(columns - column, self.lanes, self.dtype)
 
     def splat(self, number: float) -> Any:
         return constant(number, self.dtype).broadcast(self.lanes)
+
+
+class Ragged(NamedTuple):
+    """Rows with no padding, as users' arrays are. A row's last vector is masked."""
+
+    data: Pointer
+    stride: Any
+    columns: Any
+
+    dtype, lanes, exists = Matrix.dtype, Matrix.lanes, Matrix.exists  # type: ignore[misc]
+    row, vectors, masked_vectors, real, splat = Matrix.row, Matrix.vectors, Matrix.masked_vectors, Matrix.real, Matrix.splat  # type: ignore[misc]
+
+    def load(self, row: Any, column: Any) -> Any:
+        return partial_load(self.row(row), column, self.columns, self.lanes)
+
+    def store(self, row: Any, column: Any, vector: Any) -> None:
+        for whole in either(column + vector.lanes <= self.columns):
+            if whole:
+                self.row(row)[column] = vector
+            elif vector.lanes > 1:
+                self.row(row).store_where(column, vector, lanes_before(self.columns - column, vector.lanes, self.dtype))
+
+
+def whole_then_ragged(columns: Any, *matrices: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """Loops over the first column of each vector, with views of the matrices that mask only the last."""
+    lanes = matrices[0].lanes
+    for column in span(last := columns & -lanes, lanes):
+        yield column, [Matrix(matrix.data, matrix.stride) for matrix in matrices]
+    with when(last < columns):
+        yield last, [Ragged(matrix.data, matrix.stride, columns) for matrix in matrices]
+
+
+def lanes_before(count: Any, lanes: int, like: np.dtype) -> Any:
+    integer = np.dtype(f"i{like.itemsize}")
+    return constant(range(lanes), integer) < np.minimum(count, lanes).astype(integer)
+
+
+def partial_load(row: Pointer, column: Any, columns: Any, lanes: int) -> Any:
+    """Zeros past the row's end. Only AVX masks for nothing, so a whole vector takes a branch of its own."""
+    vector = Variable(constant(0, row.dtype).broadcast(lanes))
+    for whole in either(column + lanes <= columns):
+        vector.value = row.load(column, lanes) if whole else row.load_where(column, lanes_before(columns - column, lanes, row.dtype))
+    return vector.value
 
 
 class Strided(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..staging import Value, kernel, span, when
-from .matrix import Matrix
+from .matrix import Matrix, whole_then_ragged
 from .tile import Panels
 from .tuning import TUNING
 
@@ -46,8 +46,8 @@ def pack_transposed(depth: Value, columns: Value, source: Matrix, panels: Panels
     """Packs source.T. Each panel needs room for `depth` rounded up to whole vectors."""
     lanes = source.lanes
     for column in source.vectors(columns):
-        rows = [source.row(np.minimum(column + lane, columns - 1)) for lane in range(lanes)]
+        rows = [np.minimum(column + lane, columns - 1) for lane in range(lanes)]
         real = source.real(column, columns)
-        for k in source.vectors(depth):
-            for lane, vector in enumerate(transposed([row.load(k, lanes) for row in rows])):
+        for k, (part,) in whole_then_ragged(depth, source):
+            for lane, vector in enumerate(transposed([part.load(row, k) for row in rows])):
                 panels.data[_place(panels, k + lane, column, lanes)] = np.where(real, vector, 0)

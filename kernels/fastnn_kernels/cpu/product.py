@@ -6,7 +6,8 @@ from .compilation import inner
 from .matrix import Matrix, Strided, corner, exists, item_bytes, shift
 from .packing import pack, pack_transposed
 from .schedule.instructions import Finish
-from .tile import Epilogue, Panels, multiply_block
+from .skipping import multiply_skipping, pays_to_skip
+from .tile import Epilogue, Panels, by_floats, by_pairs
 from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, PACK_ABOVE_BYTES, PACK_ABOVE_ROWS, TUNING
 
 PANEL_BYTES = TUNING.panel_vectors * TUNING.vector_bytes
@@ -26,6 +27,19 @@ def as_panels(rows: int, columns: int, depth: int, right: Matrix, transposed: bo
     else:
         return Panels(right.data, right.stride, width)
     return packed
+
+
+@inner
+def multiply_block(
+    rows: int, columns: int, depth: int, left: Strided, right: Panels, end: Epilogue, paired: int
+) -> None:
+    """`end.result` = epilogue(left @ right)."""
+    if paired:
+        by_pairs(rows, columns, depth, left, right, end)
+    elif pays_to_skip(rows, columns, depth, left):
+        multiply_skipping(rows, columns, depth, left, right, end)
+    else:
+        by_floats(rows, columns, depth, left, right, end)
 
 
 @inner

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..memory import aligned_zeros
+from ..memory import address, aligned_zeros
 from .tuning import SPARE_BYTES
 
-_LOCAL = threading.local()
 _BLAS_LIMITS: dict[int, tuple[threading.Lock, list[dict[str, int]]]] = {}
 
 
@@ -153,19 +152,27 @@ def run_team(size: int, work: Callable[[int], None], stop: Callable[[], None]) -
 
 def mapped(function: Callable[[Any], Any], items: Sequence[Any], threads: int | None) -> list[Any]:
     """`map` on at most that many threads, for a function that releases the GIL."""
+    if threads == 1 or len(items) <= 1:
+        return list(map(function, items))
     pending, results = list(range(len(items)))[::-1], [None] * len(items)
 
     def work(member: int) -> None:
         while (index := take(pending)) is not None:
             results[index] = function(items[index])
 
-    run_team(min(len(items), threads or available_threads()) if len(items) > 1 else 1, work, pending.clear)
+    run_team(min(len(items), threads or available_threads()), work, pending.clear)
     return results
+
+
+class _Spare(threading.local):
+    def __init__(self) -> None:
+        self.room = aligned_zeros(SPARE_BYTES, np.uint8)
+        self.address = address(self.room)
+
+
+_SPARE = _Spare()
 
 
 def spare() -> int:
     """The address of this thread's room for packed panels and blocks of gradient."""
-    if not hasattr(_LOCAL, "spare"):
-        _LOCAL.room = aligned_zeros(SPARE_BYTES, np.uint8)
-        _LOCAL.spare = _LOCAL.room.ctypes.data
-    return _LOCAL.spare
+    return _SPARE.address

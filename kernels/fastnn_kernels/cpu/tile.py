@@ -5,6 +5,7 @@ of the right operand, and adds their products with one broadcast element of each
 of the left. Each element is summed in order of k, so its bits do not depend on the tile's shape.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +13,7 @@ import numpy as np
 
 from ..formulas.activations import relu
 from ..staging import Pointer, Value, Variable, cases, kernel, loop_while, span, when
-from .compilation import inner
-from .matrix import Matrix, Strided
+from .matrix import Matrix, Ragged, Strided
 from .schedule.instructions import Finish
 from .system import plus_paired_products
 from .tuning import HAS_BFLOAT16, PREFETCH_DEPTH, TUNING
@@ -27,6 +27,12 @@ class Panels(NamedTuple):
     data: Pointer
     stride: Any
     panel_step: Any
+
+    def vectors(self, columns: list[Any], lanes: int) -> list[Pointer]:
+        """Where these neighbouring vectors begin. If they outreach a panel, the first begins one."""
+        width = TUNING.panel_vectors * lanes
+        first = self.data + (columns[0] // width * self.panel_step + columns[0] % width)
+        return [first + (offset // width * self.panel_step + offset % width) for offset in range(0, len(columns) * lanes, lanes)]
 
 
 class Epilogue(NamedTuple):
@@ -49,25 +55,26 @@ def finished(finish: Finish, value: Any, slopes: Pointer) -> Any:
 def _tile(
     rows: list[Any], columns: list[Any], depth: Value, left: Strided, right: Panels, end: Epilogue, add: Add
 ) -> None:
-    lanes, per_panel = end.result.lanes, TUNING.panel_vectors
-    first_panel = right.data + columns[0] // (per_panel * lanes) * right.panel_step
-    vectors = [first_panel + v // per_panel * right.panel_step + v % per_panel * lanes for v in range(len(columns))]
+    lanes = end.result.lanes
+    vectors = right.vectors(columns, lanes)
+    edge = end.result.real(columns[0], end.result.columns) if isinstance(end.result, Ragged) else None
     starts = [left.data + row * left.row_step for row in rows]
     sums = [[Variable(end.result.splat(0)) for _ in columns] for _ in rows]
 
     for k in span(depth):
-        first_panel.prefetch((k + PREFETCH_DEPTH) * right.stride)
-        right_row = [vector.load(k * right.stride, lanes) for vector in vectors]
+        vectors[0].prefetch((k + PREFETCH_DEPTH) * right.stride)
+        right_row = [vector.load(k * right.stride, lanes) if edge is None else vector.load_where(k * right.stride, edge) for vector in vectors]
         for start, row_sums in zip(starts, sums, strict=True):
             element = start[k * left.column_step].broadcast(lanes)
             for total, vector in zip(row_sums, right_row, strict=True):
                 total.value = add(total.value, element, vector)
 
-    cells = [
-        (row, column, total)
-        for row, row_sums in zip(rows, sums, strict=True)
-        for column, total in zip(columns, row_sums, strict=True)
-    ]
+    cells = zip(itertools.product(rows, columns), itertools.chain(*sums), strict=True)
+    finish_cells([(row, column, total) for (row, column), total in cells], end)
+
+
+def finish_cells(cells: list[tuple[Any, Any, Variable]], end: Epilogue) -> None:
+    """Each is a row, a column, and the sums from there on."""
     with when(end.addend.exists):
         for row, column, total in cells:
             total.value += end.addend.load(row, column)
@@ -83,7 +90,7 @@ def _strip(
 ) -> None:
     """Some rows of the result, by the widest tiles that fit."""
     lanes, column = end.result.lanes, Variable(0)
-    for width in TUNING.tiles[len(rows)]:
+    for width in (1,) if isinstance(end.result, Ragged) else TUNING.tiles[len(rows)]:
         for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
             _tile(rows, [column.value + v * lanes for v in range(width)], depth, left, right, end, add)
             column.value += width * lanes
@@ -106,25 +113,15 @@ def _cover(rows: Value, columns: Value, depth: Value, left: Strided, right: Pane
 
 
 @kernel(shared=True)
-def _by_floats(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
+def by_floats(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
+    """Into a `Ragged` result it takes only the edge, where a vector is masked."""
     _cover(rows, columns, depth, left, right, end, Value.plus_product)
 
 
 @kernel(shared=True)
-def _by_pairs(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
+def by_pairs(rows: Value, columns: Value, depth: Value, left: Strided, right: Panels, end: Epilogue) -> None:
     if HAS_BFLOAT16 and end.result.dtype == np.float32:
         _cover(rows, columns, depth, left, right, end, plus_paired_products)
-
-
-@inner
-def multiply_block(
-    rows: int, columns: int, depth: int, left: Strided, right: Panels, end: Epilogue, paired: int
-) -> None:
-    """`end.result` = epilogue(left @ right)."""
-    if paired:
-        _by_pairs(rows, columns, depth, left, right, end)
-    else:
-        _by_floats(rows, columns, depth, left, right, end)
 
 
 @kernel()

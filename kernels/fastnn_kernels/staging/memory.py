@@ -47,6 +47,19 @@ class Pointer:
         # Users' arrays need not be aligned, and on a CPU it costs nothing to allow for that.
         return Value(builder().load(self._address(index, lanes), align=align), self.dtype)
 
+    def load_where(self, index: Any, mask: Value) -> Any:
+        """The other lanes are 0, and their memory is not touched."""
+        zeros = constant(0, self.dtype).broadcast(mask.lanes).llvm
+        operands = self._address(index, mask.lanes), ir.IntType(32)(1), mask.llvm, zeros
+        return Value(llvm_call(self._masked("load", mask), zeros.type, *operands), self.dtype)
+
+    def store_where(self, index: Any, value: Value, mask: Value) -> None:
+        operands = value.llvm, self._address(index, mask.lanes), ir.IntType(32)(1), mask.llvm
+        llvm_call(self._masked("store", mask), ir.VoidType(), *operands)
+
+    def _masked(self, access: str, mask: Value) -> str:
+        return f"llvm.masked.{access}.v{mask.lanes}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}.p0"
+
     def prefetch(self, index: Any, *, to_write: bool = False) -> None:
         """Asks for the element's cache line. Any address is safe."""
         purpose, keep_close, data = map(ir.IntType(32), (int(to_write), 3, 1))

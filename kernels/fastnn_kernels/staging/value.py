@@ -122,6 +122,17 @@ class Value(NDArrayOperatorsMixin):
     def byteswap(self) -> Value:
         return _intrinsic("bswap", [self])
 
+    def bits(self) -> Value:
+        """A vector of truths as an int64, with lane 0 lowest."""
+        return Value(builder().zext(builder().bitcast(self.llvm, ir.IntType(self.lanes)), ir.IntType(64)), np.int64)
+
+    def bit_count(self) -> Value:
+        return _intrinsic("ctpop", [self])
+
+    def trailing_zeros(self) -> Value:
+        """Of an integer that is not 0."""
+        return Value(builder().cttz(self.llvm, ir.IntType(1)(1)), self.dtype)
+
     def broadcast(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
