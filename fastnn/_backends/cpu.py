@@ -145,6 +145,7 @@ class Session:
 
     def training_program(self, plan: Plan, batch_rows: int, exchanged: bool = False) -> Program:
         form = self.form._replace(bfloat16=bool(plan.precision), clips=bool(plan.rule.clip_norm))
+        form = form._replace(bare_sgd=plan.rule == Rule("sgd")) if form.sparse else form
         return program.for_training(self.architecture.training, form, plan.objective, batch_rows, exchanged)
 
     def training_job(self, workspace: Workspace, plan: Plan, state: Any) -> Any:

@@ -18,7 +18,6 @@ USUAL_ROWS, USUAL_CELLS, USUAL_NOISE = 8000, 16, 0.5
 PILOT_ROWS, LEAST_PILOT_ROWS, LEAST_NOISE = 6000, 16, 0.07
 TRIAL_ROWS, LEAST_TRIAL_ROWS = 12_000, 1000  # on which the goals are compared
 LANES = 16  # widths are multiples of this
-P = {}
 
 
 class Effort(NamedTuple):
@@ -100,7 +99,7 @@ def _member(effort: Effort, problem: Problem, goal: Goal, unexplained: float) ->
     second = _width(64 * effort.width * noise**-0.1 * cells**-0.2 * classes**0.12)
     batch_rows = round(np.clip(140 * effort.batch_rows * rows**0.45, 8, 1024))
     epochs = 16.5 * longer * noise**-0.45 * rows**-0.17 * np.clip(cells, 0.5, 8) ** -0.4
-    epochs *= (P.get("epochs", 1) * 1.4 * noise**-0.2 * min(rows, 8) ** 0.17 * min(classes, 16) ** (0.25 * (noise < 1))) ** effort.patience
+    epochs *= (1.4 * noise**-0.2 * min(rows, 8) ** 0.17 * min(classes, 16) ** (0.25 * (noise < 1))) ** effort.patience
     # Multiply-adds for a row, where a cell's look-ups count as 3 and a weight's update as 7.
     work = first * (3.3 * encoding.cells + second + 7 * encoding.inputs / batch_rows) + second * len(goal.constant)
     affordable = effort.work * classes**1.5 * (1.6e9 / count + 3e4 + 1.5e3 * encoding.cells) / work

@@ -15,6 +15,7 @@ from ..cpu.tuning import DEPTH_BLOCK, PACKED_BYTES, TUNING
 
 RECTIFY, VECTOR_BYTES = int(Finish.RECTIFY), TUNING.vector_bytes
 LEAST_DOT_DEPTH = 24
+STREAMED_ROWS, STREAMED_BYTES, STREAMED_DEPTH = 2, 2048, 8
 SWAPPED_ROWS = 2048  # of a narrow result that is made as its transpose, at a time
 
 
@@ -23,7 +24,13 @@ def _by_tiles(
     rows: int, columns: int, depth: int, left: Strided, right: Matrix, transposed: bool, end: Epilogue, spare: Any
 ) -> None:
     whole = columns & -(VECTOR_BYTES // item_bytes(spare))
-    multiply(rows, whole, depth, left, right, transposed, end, 0, spare)
+    # A few rows reuse nothing, so long rows of weights are read from end to end, a few at a time.
+    streams = rows <= STREAMED_ROWS and not transposed and right.stride * item_bytes(spare) >= STREAMED_BYTES
+    for k in range(0, depth, STREAMED_DEPTH if streams else depth):
+        part = min(STREAMED_DEPTH, depth - k) if streams else depth
+        factor = Strided(shift(left.data, k * left.column_step), left.row_step, left.column_step)
+        so_far = Epilogue(end.result, end.result if k else end.addend, end.finish if k + part == depth else NOTHING, end.slopes)
+        multiply(rows, whole, part, factor, corner(right, k, 0), transposed, so_far, 0, spare)
     rest = columns - whole
     if rest:
         result = Ragged(shift(end.result.data, whole), end.result.stride, rest)

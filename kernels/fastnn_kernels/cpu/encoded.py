@@ -9,7 +9,7 @@ from ..graph.encoding import Encoding
 from ..running_sums import between, emit_running_sums
 from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, loop_while, span, when
 from .job import Chunk
-from .matrix import Matrix, Operands
+from .matrix import Matrix, Operands, Strip, strips
 from .schedule.instructions import Finish, Instruction
 from .tile import Epilogue, finished
 
@@ -18,28 +18,6 @@ def packed_encoding(encoding: Encoding, dtype: np.dtype) -> np.ndarray:
     """The starts, and then each input's centre and factor."""
     scaling = np.column_stack([encoding.centre, encoding.factor]).astype(dtype)
     return np.concatenate([encoding.starts.view(np.uint8), scaling.ravel().view(np.uint8)])
-
-
-class _Strip(NamedTuple):
-    """Some columns of any matrix, as one value that takes several registers."""
-
-    column: Any
-    zero: Any
-
-    def load(self, matrix: Matrix, row: Any) -> Any:
-        return matrix.row(row).load(self.column, self.zero.lanes)
-
-    def store(self, matrix: Matrix, row: Any, value: Any) -> None:
-        matrix.store(row, self.column, value)
-
-
-def _strips(columns: Any, like: Matrix, *widths: int) -> Iterator[_Strip]:
-    """Loops over a row by the widest of these numbers of vectors that fits."""
-    column = Variable(0)
-    for lanes in (width * like.lanes for width in widths):
-        for _ in loop_while(lambda: column.value + (lanes - like.lanes) < columns):
-            yield _Strip(column.value, constant(0, like.dtype).broadcast(lanes))
-            column.value += lanes
 
 
 class _Cell:
@@ -60,7 +38,7 @@ class _Cell:
 def running_sums(op: Instruction, first_cell: Value, stop_cell: Value, weights: Matrix, table: Matrix) -> None:
     for number in span(stop_cell, start=first_cell):
         cell = _Cell(op, number, table)
-        for strip in _strips(op.columns, table, 4, 2, 1):
+        for strip in strips(op.columns, table, 4, 2, 1):
             emit_running_sums(
                 cell.size,
                 cell.is_ramp,
@@ -74,7 +52,7 @@ def running_sums(op: Instruction, first_cell: Value, stop_cell: Value, weights: 
 @kernel(shared=True)
 def encoded_product(op: Instruction, rows: Value, positions: Matrix, table: Matrix, end: Epilogue) -> None:
     starts = Pointer.at(op.encoding, np.int64)
-    for strip in _strips(op.columns, table, 4, 2, 1):
+    for strip in strips(op.columns, table, 4, 2, 1):
         for row in span(rows):
             total = Variable(strip.zero)
             for is_ramp, first, stop in ((True, 0, op.position), (False, op.position, op.depth)):
@@ -93,7 +71,7 @@ def encoded_product(op: Instruction, rows: Value, positions: Matrix, table: Matr
 @kernel(shared=True)
 def encoded_gradient(op: Instruction, chunk: Chunk, first_cell: Value, stop_cell: Value, on: Operands) -> None:
     """Scatters the deltas into each cell's rows of the table, which has been read, and sums those from the top down."""
-    for strip in _strips(op.columns, on.deltas, 4, 2, 1):
+    for strip in strips(op.columns, on.deltas, 4, 2, 1):
         total = Variable(strip.zero)
         for row in span(chunk.rows):
             total.value += strip.load(on.deltas, row)
@@ -114,7 +92,7 @@ def encoded_gradient(op: Instruction, chunk: Chunk, first_cell: Value, stop_cell
                 strip.store(on.target, cell.first + index, slope.value)
 
 
-def _scatter(cell: _Cell, strip: _Strip, position: Any, delta: Any, is_ramp: bool) -> None:
+def _scatter(cell: _Cell, strip: Strip, position: Any, delta: Any, is_ramp: bool) -> None:
     below = position.astype(np.int64)
     if not is_ramp:
         strip.store(cell.table, below, strip.load(cell.table, below) + delta)

@@ -160,8 +160,9 @@ def on_my_weights(job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, tea
         sum_squares(op, sizes, first, stop, on)
     elif op.code == Opcode.PENALIZE:
         penalize(job, op, sizes, first, stop, on.weights)
-    elif op.code == Opcode.SPARSE_GRADIENT:
-        sparse_gradient(job, op, chunk, first, stop, on.deltas, on.target)
+    elif op.code in (Opcode.SPARSE_GRADIENT, Opcode.SPARSE_DESCENT):
+        descends = op.code == Opcode.SPARSE_DESCENT
+        sparse_gradient(job, op, chunk, sizes, first, stop, on.deltas, on.weights if descends else on.target)
     elif op.code == Opcode.RUNNING_SUMS:
         running_sums(op, first, stop, on.weights, on.statistics)
     elif op.code == Opcode.ENCODED_GRADIENT:

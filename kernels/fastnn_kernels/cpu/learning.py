@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..memory import LINE_BYTES
+from ..staging import Value, Variable, kernel, span, when
 from .compilation import inner
 from .job import Chunk, Job, Team
 from .matrix import Matrix, Operands, Strided, corner, item_bytes, shift
@@ -14,11 +15,28 @@ from .tuning import BLOCK_ROW_BYTES, DEPTH_BLOCK, GRADIENT_BYTES, PACKED_BYTES, 
 from .update import Gradient, StepSizes, update
 
 TILE_ROWS = max(TUNING.tiles)
+PARTIAL_SUMS = 4
 
 
 @inner
 def _transpose(matrix: Matrix) -> Strided:
     return Strided(matrix.data, np.int64(1), matrix.stride)
+
+
+@kernel(shared=True)
+def _column_sums(rows: Value, columns: Value, source: Matrix, addend: Matrix, target: Matrix) -> None:
+    """A bias's gradient. As a product with ones, each term would wait for the one before."""
+    for column in source.vectors(columns):
+        sums = [Variable(source.splat(0)) for _ in range(PARTIAL_SUMS)]
+        for row in span(whole := rows & -PARTIAL_SUMS, PARTIAL_SUMS):
+            for offset, total in enumerate(sums):
+                total.value += source.load(row + offset, column)
+        for row in span(rows, start=whole):
+            sums[0].value += source.load(row, column)
+        total = Variable((sums[0].value + sums[1].value) + (sums[2].value + sums[3].value))
+        with when(addend.exists):
+            total.value += addend.load(0, column)
+        target.store(0, column, total.value)
 
 
 @inner
@@ -27,7 +45,7 @@ def _my_block(op: Instruction, team: Team) -> tuple[int, int, int, int]:
     if op.depth == 1 and not op.group.decay:
         left, right = share(team, op.columns, LINE_BYTES // item_bytes(team.spare))
         return 0, 1, left, right
-    top, bottom = share(team, op.depth, 2 if op.depth > 2 * team.size else 1)
+    top, bottom = share(team, op.depth + (op.bias.start != 0), 2 if op.depth > 2 * team.size else 1)
     return top, bottom, 0, op.columns
 
 
@@ -58,7 +76,12 @@ def learn(job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, team: Team,
         row = first
         while row < stop:
             rows = min(block_rows, stop - row)
-            multiply_block(rows, columns, depth, _transpose(corner(on.source, 0, row)), panels, end, op.paired)
+            weight_rows = min(rows, op.depth - row) if op.source.stride else 0  # any other is a bias
+            if weight_rows:
+                factor = _transpose(corner(on.source, 0, row))
+                multiply_block(weight_rows, columns, depth, factor, panels, end, op.paired)
+            if weight_rows < rows:
+                _column_sums(depth, columns, corner(on.deltas, 0, column), on.none, corner(block, weight_rows, 0))
             update(job, op, sizes, row, rows, columns, gradient, corner(on.weights, row, column))
             row += rows
         column += columns
@@ -76,7 +99,10 @@ def sum_gradients(job: Job, op: Instruction, chunk: Chunk, team: Team, on: Opera
         gradient = corner(on.target, top, row // step * op.shard_stride + left)
         end = Epilogue(gradient, gradient if chunk.offset else on.none, np.int64(NOTHING), on.none)
         factors = _transpose(corner(on.source, at, top)), corner(on.deltas, at, left)
-        multiply(bottom - top, right - left, depth, factors[0], factors[1], False, end, op.paired, team.spare)
+        if op.source.stride:
+            multiply(bottom - top, right - left, depth, factors[0], factors[1], False, end, op.paired, team.spare)
+        elif bottom > top:
+            _column_sums(depth, right - left, factors[1], end.addend, gradient)
 
 
 @inner

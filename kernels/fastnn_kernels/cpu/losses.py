@@ -9,7 +9,7 @@ from ..staging import Pointer, Variable, cases, constant, either, kernel, span, 
 from .job import Chunk, Job
 from .matrix import Matrix
 from .schedule.instructions import Instruction
-from .softmax import exponentiated
+from .softmax import exponentiated, exponentiated_across, is_narrow
 from .tables import entry_at, row_at, tally
 
 LEAST_RUN_ROWS = 4
@@ -56,12 +56,40 @@ def elementwise_loss(job: Job, op: Instruction, chunk: Chunk, outputs: Matrix, t
             (down_the_column if tall else by_rows)(configured(formula, op.settings))
 
 
+def _label(job: Job, position: Any) -> Any:
+    return Pointer.at(job.labels, np.int32)[row_at(job, position)]
+
+
+def _cross_entropy_across(job: Job, op: Instruction, chunk: Chunk, logits: Matrix, deltas: Matrix) -> None:
+    dtype, lanes = logits.dtype, logits.lanes
+    labels, weights, reports = (stack_array(lanes, dtype) for _ in range(3))
+    labels[0] = weights[0] = logits.splat(0)
+    for group in exponentiated_across(chunk.mine, op.columns, logits):
+        for lane in span(group.rows):
+            position = chunk.position + group.first + lane
+            labels[lane], weights[lane] = _label(job, position).astype(dtype), row_weight(job, op, position)
+        label, weight, total = labels.load(0, lanes), weights.load(0, lanes), Variable(logits.splat(0))
+        log_total, inverse, share = elementary.log(group.total), 1 / group.total, weight / chunk.batch_rows.astype(dtype)
+        for column in span(op.columns):
+            target = np.where(label == column.astype(dtype), logits.splat(1), 0)
+            loss, slope = losses.cross_entropy(group.shifted.load(column, 0) - log_total, group.powers.load(column, 0) * inverse, target)
+            total.value += loss
+            group.powers.store(column, 0, slope * share)
+        group.store(op.columns, deltas)
+        reports[0] = op.reported * weight * total.value
+        for lane in span(group.rows):
+            tally(job, chunk.first + group.first + lane, reports[lane])
+
+
 @kernel(shared=True)
 def cross_entropy(job: Job, op: Instruction, chunk: Chunk, logits: Matrix, targets: Matrix, deltas: Matrix) -> None:
     """Against `targets` if there are any, or else the job's labels."""
     columns, per_row = op.columns, 1 / chunk.batch_rows.astype(logits.dtype)
     log_totals = stack_array(logits.lanes, logits.dtype)
-    for group in exponentiated(chunk.mine, columns, logits, deltas):
+    narrow = is_narrow(chunk.rows, columns, logits.lanes) & ~targets.exists
+    with when(narrow):
+        _cross_entropy_across(job, op, chunk, logits, deltas)
+    for group in exponentiated(np.where(narrow, 0, chunk.mine), columns, logits, deltas):
         log_totals[0] = elementary.log(group.totals.load(0, logits.lanes))
         for labelled in either(~targets.exists):
             for member in span(group.rows):
@@ -74,7 +102,7 @@ def cross_entropy(job: Job, op: Instruction, chunk: Chunk, logits: Matrix, targe
                     return loss, slope * (weight * per_row)
 
                 if labelled:  # the target is 0 in every column but one
-                    label = Pointer.at(job.labels, np.int32)[row_at(job, chunk.position + row)].astype(np.int64)
+                    label = _label(job, chunk.position + row).astype(np.int64)
                     loss, slope_at_label = score(label, constant(1, logits.dtype))
                     for column in logits.vectors(columns):
                         deltas.store(row, column, score(column, logits.splat(0))[1])

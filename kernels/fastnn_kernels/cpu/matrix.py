@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from ..staging import Pointer, Value, Variable, constant, either, kernel, span, when
+from ..staging import Pointer, Value, Variable, constant, either, kernel, loop_while, span, when
 from .compilation import inner
 from .job import Job
 from .schedule.instructions import Instruction, Operand
@@ -100,6 +100,28 @@ def partial_load(row: Pointer, column: Any, columns: Any, lanes: int) -> Any:
     for whole in either(column + lanes <= columns):
         vector.value = row.load(column, lanes) if whole else row.load_where(column, lanes_before(columns - column, lanes, row.dtype))
     return vector.value
+
+
+class Strip(NamedTuple):
+    """Some columns of any matrix, as one value that takes several registers."""
+
+    column: Any
+    zero: Any
+
+    def load(self, matrix: Matrix, row: Any) -> Any:
+        return matrix.row(row).load(self.column, self.zero.lanes)
+
+    def store(self, matrix: Matrix, row: Any, value: Any) -> None:
+        matrix.store(row, self.column, value)
+
+
+def strips(columns: Any, like: Matrix, *widths: int) -> Iterator[Strip]:
+    """Loops over a row by the widest of these numbers of vectors that fits."""
+    column = Variable(0)
+    for lanes in (width * like.lanes for width in widths):
+        for _ in loop_while(lambda: column.value + (lanes - like.lanes) < columns):
+            yield Strip(column.value, constant(0, like.dtype).broadcast(lanes))
+            column.value += lanes
 
 
 class Strided(NamedTuple):

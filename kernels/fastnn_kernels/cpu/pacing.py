@@ -42,14 +42,17 @@ class Pacer:
     def next_slice(self, threads: int, remaining: int) -> tuple[int, int]:
         """A team size of at most `threads`, and a number of ticks."""
         known, largest = self._tick_seconds, min(threads, self._most) if self._savings >= 0 else 1
-        sizes = [largest >> halvings for halvings in range(largest.bit_length())]
+        sizes = team_sizes(largest)
         fastest = min(known.values(), default=self._assumed)
         trial = min(_ticks(SLICE_SECONDS, fastest), WARM_TICKS + _ticks(TRIAL_SECONDS, fastest))
-        for size in sizes:
+        for size in (largest >> halvings for halvings in range(largest.bit_length())):
             if size not in known:
                 return size, trial
         waking = WAKE_SECONDS / min(remaining, _ticks(SLICE_SECONDS, fastest))
-        best, *others = sorted(sizes, key=lambda size: known[size] + waking * (size > 1))
+        best, *others = sorted(known.keys() & sizes, key=lambda size: known[size] + waking * (size > 1))
+        for size in sizes[max(0, sizes.index(best) - 1) : sizes.index(best) + 2]:  # then those on either side of the best
+            if size not in known:
+                return size, trial
         if best != self._best:
             self._best, self._trials = best, 0
         if others:
@@ -115,6 +118,13 @@ class Pacer:
                 return
             self.settle(size, stop - done, time.perf_counter() - began)
             report((done := stop) / ticks.stop)
+
+
+@functools.cache
+def team_sizes(largest: int) -> list[int]:
+    """Its halves, and three quarters of each: a machine's cores may be of two kinds, or partly busy."""
+    halves = [largest >> halvings for halvings in range(largest.bit_length())]
+    return sorted({*halves, *(-(-3 * half // 4) for half in halves), min(2, largest)})
 
 
 def _ticks(seconds: float, tick_seconds: float) -> int:

@@ -70,8 +70,8 @@ def _shortened(ops: list[Instruction], *, alone: bool) -> list[Instruction | Non
     needed: list[Instruction | None] = [None if alone and op.code == Opcode.BARRIER else op for op in ops]
     for index, (op, after) in enumerate(pairwise(ops)):
         # A bias lies as one more row of its weights, unless they are transposed.
-        next_row = (op.columns, op.weights.row(op.depth), op.deltas.row(op.depth))
-        is_bias = op.code == after.code == Opcode.UPDATE and op.group.decay and not after.group.decay
+        next_row = (op.columns, op.weights.row(op.depth), op.deltas.row(op.depth * (op.code == Opcode.UPDATE)))
+        is_bias = op.code == after.code in (Opcode.UPDATE, Opcode.LEARN) and op.group.decay and not after.group.decay
         if is_bias and (after.columns, after.weights, after.deltas) == next_row:
             needed[index : index + 2] = op._replace(bias=after.weights), None
     return needed

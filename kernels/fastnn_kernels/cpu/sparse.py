@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from ..formulas import updates
 from ..memory import LINE_BYTES
-from ..staging import Pointer, Value, cases, either, kernel, span, when
+from ..staging import Pointer, Value, Variable, cases, either, kernel, span, when
 from .job import Chunk, Job
-from .matrix import Matrix
-from .schedule.instructions import Finish, Instruction
+from .matrix import Matrix, strips
+from .schedule.instructions import Finish, Instruction, Opcode
 from .tables import row_at
 from .tile import Epilogue, finished
 from .tuning import PREFETCH_ROWS
+from .update import StepSizes
 
 
 def _entries(job: Job, position: Any, matrix: Matrix) -> Iterator[tuple[Any, Any, Any]]:
@@ -43,17 +45,22 @@ def _prefetch_row(matrix: Matrix, row: Any, columns: Any) -> None:
 def sparse_product(job: Job, op: Instruction, chunk: Chunk, weights: Matrix, end: Epilogue) -> None:
     units, result = op.columns, end.result
     for row in span(chunk.mine):
-        for biased in either(end.addend.exists):
-            for column in result.vectors(units):
-                result.store(row, column, end.addend.load(0, column) if biased else result.splat(0))
-        for transposed in either(op.transposed != 0):
-            for index, value, soon in _entries(job, chunk.position + row, weights):
-                if transposed:
-                    for unit in span(units):
-                        result.row(row)[unit] += value * weights.row(unit)[index]
-                else:
-                    _prefetch_row(weights, soon, units)
-                    _add_scaled(result, row, value, weights, index, units)
+        for strip in strips(units, result, 8, 4, 2, 1):
+            total = Variable(strip.zero)
+            with when(op.transposed == 0):
+                for index, value, soon in _entries(job, chunk.position + row, weights):
+                    for offset in range(0, strip.zero.lanes, LINE_BYTES // weights.dtype.itemsize):
+                        weights.row(soon).prefetch(strip.column + offset)
+                    total.value = total.value.plus_product(value, strip.load(weights, index))
+            with when(end.addend.exists):
+                total.value += strip.load(end.addend, 0)
+            strip.store(result, row, total.value)
+        with when(op.transposed != 0):
+            for unit in span(units):
+                total = Variable(result.row(row)[unit])
+                for index, value, _ in _entries(job, chunk.position + row, weights):
+                    total.value += value * weights.row(unit)[index]
+                result.row(row)[unit] = total.value
         for finish in cases(end.finish, Finish):
             for column in result.vectors(units):
                 result.store(row, column, finished(finish, result.load(row, column), end.slopes.row(row) + column))
@@ -61,11 +68,15 @@ def sparse_product(job: Job, op: Instruction, chunk: Chunk, weights: Matrix, end
 
 @kernel(shared=True)
 def sparse_gradient(
-    job: Job, op: Instruction, chunk: Chunk, first: Value, stop: Value, deltas: Matrix, gradient: Matrix
+    job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, first: Value, stop: Value, deltas: Matrix, gradient: Matrix
 ) -> None:
-    """Adds the whole chunk to the gradient's rows from `first` to `stop`, which a batch's first chunk clears."""
-    columns = op.columns
-    with when(chunk.offset == 0):
+    """Adds the whole chunk to the gradient's rows from `first` to `stop`, which a batch's first chunk clears.
+
+    For a descent those are the weights themselves, and what is added is SGD's change.
+    """
+    columns, descends = op.columns, op.code == int(Opcode.SPARSE_DESCENT)
+    scale = np.where(descends, updates.sgd(sizes.rate * op.group.rate, 1)[0], 1)
+    with when((chunk.offset == 0) & ~descends):
         for row in span(stop, start=first):
             for column in gradient.vectors(columns):
                 gradient.store(row, column, gradient.splat(0))
@@ -74,9 +85,9 @@ def sparse_gradient(
             for index, value, soon in _entries(job, chunk.position - chunk.first + row, gradient):
                 if transposed:
                     for unit in span(stop, start=first):
-                        gradient.row(unit)[index] += value * deltas.row(row)[unit]
+                        gradient.row(unit)[index] += scale * value * deltas.row(row)[unit]
                 else:
                     with when((soon >= first) & (soon < stop)):
                         _prefetch_row(gradient, soon, columns)
                     with when((index >= first) & (index < stop)):
-                        _add_scaled(gradient, index, value, deltas, row, columns)
+                        _add_scaled(gradient, index, scale * value, deltas, row, columns)

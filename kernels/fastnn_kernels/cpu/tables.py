@@ -6,7 +6,7 @@ import numpy as np
 
 from ..staging import Pointer, Variable, cases, constant, either, kernel, span, when
 from .job import ELEMENTS, TALLY_STRIDE, Chunk, Job, UserArray
-from .matrix import Matrix
+from .matrix import Matrix, Ragged, whole_then_ragged
 from .schedule.instructions import Instruction
 from .tuning import PREFETCH_ROWS
 
@@ -38,15 +38,19 @@ def _half_to_double(bits: Any) -> Any:
     return np.where(wide > 0x7FFF, -value, value)
 
 
-def _read(address: Any, element: np.dtype, lanes: int, swapped: Any) -> Any:
-    bits = Pointer.at(address, f"u{element.itemsize}").load(0, lanes)
+def _loaded(row: Pointer, column: Any, lanes: int, mask: Any) -> Any:
+    return row.load(column, lanes) if mask is None else row.load_where(column, mask)
+
+
+def _read(address: Any, element: np.dtype, lanes: int, swapped: Any, mask: Any = None) -> Any:
+    bits = _loaded(Pointer.at(address, f"u{element.itemsize}"), 0, lanes, mask)
     if element.itemsize > 1:
         bits = np.where(swapped, bits.byteswap(), bits)
     return _half_to_double(bits) if element == np.float16 else bits.view(element)
 
 
-def _scaling(table: UserArray, column: Any, lanes: int) -> tuple[Any, Any]:
-    offset, factor = (Pointer.at(address, np.float64).load(column, lanes) for address in (table.offset, table.factor))
+def _scaling(table: UserArray, column: Any, lanes: int, mask: Any = None) -> tuple[Any, Any]:
+    offset, factor = (_loaded(Pointer.at(at, np.float64), column, lanes, mask) for at in (table.offset, table.factor))
     return offset, factor
 
 
@@ -55,8 +59,12 @@ def gather(job: Job, table: UserArray, chunk: Chunk, columns: Any, target: Matri
     """Scales in float64, so that a large offset does not swallow a column before it is narrowed."""
     address, row_bytes, column_bytes = table.address, table.row_bytes, table.column_bytes
     for element in cases(table.element, ELEMENTS):
-        # The last vector overlaps the one before it, so only rows that are narrow or strided go an element at a time.
+        # The last vector overlaps the one before it. A row of floats that is shorter than a vector is masked.
         whole = np.where((column_bytes == element.itemsize) & (columns >= target.lanes), columns, 0)
+        masks = element in (np.float32, np.float64)
+        short = np.where((column_bytes == element.itemsize) & (columns > 2) & masks, columns - whole, 0)
+        ways = [(target.lanes, 0, whole, None), (1, whole + short, columns, None)]
+        ways += [(target.lanes, 0, short, target.real(0, columns))] * masks
         for scaled in either(table.factor != 0):
             for row in span(chunk.mine):
                 start = address + row_at(job, chunk.position + row) * row_bytes
@@ -64,14 +72,14 @@ def gather(job: Job, table: UserArray, chunk: Chunk, columns: Any, target: Matri
                 ahead = Pointer.at(address + row_at(job, later) * row_bytes, np.uint8)
                 ahead.prefetch(0)
                 ahead.prefetch((columns - 1) * column_bytes)
-                for lanes, first, stop in ((target.lanes, 0, whole), (1, whole, columns)):
+                for lanes, first, stop, mask in ways:
                     for column in span(stop, lanes, start=first):
-                        if lanes > 1:
+                        if lanes > 1 and mask is None:
                             column = np.minimum(column, columns - lanes)
                             ahead.prefetch(column * column_bytes)
-                        x = _read(start + column * column_bytes, element, lanes, table.swapped != 0)
+                        x = _read(start + column * column_bytes, element, lanes, table.swapped != 0, mask)
                         if scaled:
-                            offset, factor = _scaling(table, column, lanes)
+                            offset, factor = _scaling(table, column, lanes, mask)
                             x = (x.astype(np.float64) - offset) * factor
                         target.store(row, column, x.astype(target.dtype))
 
@@ -81,19 +89,15 @@ def scatter(job: Job, op: Instruction, chunk: Chunk, source: Matrix) -> None:
     """Tallies a NaN if it meets one, which spares the caller a pass over the outputs."""
     table, columns = job.outputs, op.columns
     row_bytes, first_row = table.row_bytes, table.address + chunk.position * table.row_bytes
-    whole, spoilt = (
-        columns & -source.lanes,
-        {lanes: Variable(constant(0, source.dtype).broadcast(lanes)) for lanes in (source.lanes, 1)},
-    )
+    spoilt = Variable(source.splat(0))
     for scaled in either(table.factor != 0):
         for row in span(chunk.mine):
-            outputs = Pointer.at(first_row + row * row_bytes, np.float64 if scaled else source.dtype) + op.position
-            for lanes, first, stop in ((source.lanes, 0, whole), (1, whole, columns)):
-                for column in span(stop, lanes, start=first):
-                    x = source.row(row).load(column, lanes)
-                    spoilt[lanes].value = np.where(x == x, spoilt[lanes].value, x)
-                    if scaled:
-                        offset, factor = _scaling(table, column, lanes)
-                        x = x.astype(np.float64) / factor + offset
-                    outputs[column] = x
-    tally(job, chunk.first, spoilt[source.lanes].value.reduce() + spoilt[1].value)
+            own = Pointer.at(first_row + row * row_bytes, np.float64 if scaled else source.dtype) + op.position
+            for column, (part,) in whole_then_ragged(columns, source):
+                x, mask = source.load(row, column), source.real(column, columns) if isinstance(part, Ragged) else None
+                spoilt.value = np.where(x == x, spoilt.value, x)
+                if scaled:
+                    offset, factor = _scaling(table, column, source.lanes, mask)
+                    x = x.astype(np.float64) / factor + offset
+                own.store(column, x, 1) if mask is None else own.store_where(column, x, mask)
+    tally(job, chunk.first, spoilt.value.reduce())

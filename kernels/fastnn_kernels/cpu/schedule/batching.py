@@ -31,6 +31,7 @@ class Form(NamedTuple):
     sparse: bool = False  # features are sparse rows
     bfloat16: bool = False  # large layers round the factors of their products, in training
     clips: bool = False  # the update needs the norm of the whole gradient
+    bare_sgd: bool = False  # a weight without a gradient or a penalty stays as it is
 
 
 class Batching(NamedTuple):

@@ -55,6 +55,7 @@ class Opcode(IntEnum):
     PAIR_WEIGHTS = Split.WEIGHTS  # as PAIR_SIGNALS, from weights: their columns if transposed, and else their rows
     PAIR_ROWS = Split.WEIGHTS  # the same, with the first half of the chunk's rows and the second
     SPARSE_GRADIENT = Split.WEIGHTS  # target += (the job's sparse rows).T @ deltas, or its transpose
+    SPARSE_DESCENT = Split.WEIGHTS  # weights −= rate × that, in the rows that the batch has
     RUNNING_SUMS = Split.WEIGHTS  # statistics = those of weights, for `depth` cells of which `position` are ramps
     ENCODED_GRADIENT = Split.WEIGHTS  # target += (what the positions in source stand for).T @ deltas
     LEARN = Split.WEIGHTS  # update weights by source.T @ deltas, which never leaves the cache

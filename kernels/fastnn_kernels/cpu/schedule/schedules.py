@@ -38,6 +38,9 @@ def training(graph: Graph, scratch: Scratch, batching: Batching, form: Form) -> 
     for op in (closing_ops := iter(lowered.closing)):
         if op.code == Opcode.ENCODED_GRADIENT or (op.code == Opcode.LEARN and NONE in (op.source, op.deltas)):
             gradient, update = _from_sparse_rows(op) if op.code == Opcode.LEARN else (op, next(closing_ops))
+            if form.bare_sgd and not (batching.gradients or op.group.l1 or op.group.l2):
+                learning.append(gradient._replace(code=Opcode.SPARSE_DESCENT))
+                continue
             start, stride = update.weights
             stored = Operand(gradients + start if batching.gradients else scratch.take(update.depth * stride), stride)
             passes += [BARRIER, gradient._replace(target=stored), BARRIER]
@@ -75,7 +78,7 @@ def _assembled(
     ops, tallies = [op for sweep in sweeps for op in sweep], batching.chunk_rows
     for op in closing:
         ops.append(op._replace(group=op.group._replace(tally=tallies)))
-        tallies += op.depth if op.group.decay and op.code != Opcode.SQUARES else 0
+        tallies += op.depth if op.group.decay and op.code not in (Opcode.SQUARES, Opcode.SPARSE_DESCENT) else 0
     return Schedule(ops, [0, *accumulate(map(len, sweeps))], tallies, sums)
 
 
