@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cuda gpu-check lint bench peers
+.PHONY: demo test test-cuda test-arm test-floors gpu-check lint bench peers
 
 demo: .venv/.dev
 	$(BIN)/python examples/digits.py
@@ -18,6 +18,17 @@ ifeq ($(shell uname -s),Linux)
 else
 	@echo "Leaving out the CUDA checks: the dev extra installs CUDA's compiler only on Linux."
 endif
+
+# Under emulation, which shows results but neither speed nor memory ordering. docs/installing.md says what it needs.
+test-arm: .venv/.dev
+	tests/emulate_arm.sh -q $(or $(ARGS),tests/test_conformance.py tests/test_elementary.py tests/test_arrays.py tests/test_sparse.py)
+
+# With the oldest version of each dependency that pyproject.toml allows, but for CUDA's, and mpi4py 4.0, which has no wheel.
+test-floors:
+	$(PYTHON) -m venv .floors
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | grep -vE 'cuda|nvidia|hatchling|mpi4py' | sed 's/"//; s/>=/==/' > .floors/pins
+	.floors/bin/pip install --quiet --constraint .floors/pins --editable ".[dev]"
+	.floors/bin/pytest -n 2 -p no:benchmark $(ARGS)
 
 # For a machine with a GPU and perhaps no network, so it uses $(PYTHON) as it is.
 gpu-check:

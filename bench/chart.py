@@ -1,15 +1,16 @@
-"""The README's chart."""
+"""The charts in the docs."""
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from standings import BASE
 from workloads import WORKLOADS
 
 COLOURS = {"JAX": "#1b6ca8", "PyTorch": "#e08e2b", "scikit-learn": "#7a8b99"}
 
 
-def draw(results, path):
+def draw_epochs(results, path):
     figure = Figure((8, 4.2), layout="constrained")
     axes, rows = figure.subplots(), np.arange(len(results))
     for offset, (peer, colour) in enumerate(COLOURS.items(), -1):
@@ -20,8 +21,36 @@ def draw(results, path):
     axes.set_yticks(rows, [f"{'-'.join(map(str, shape.sizes))}, batch {shape.batch}" for shape in shapes])
     axes.set(xscale="log", xlim=(1, None), title="Times as long as fastnn takes for an epoch")
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
     axes.legend(loc="lower right", frameon=False)
+    _save(figure, path)
+
+
+def draw_tables(standings, path):
+    figure = Figure((7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name in standings.rows[0][3]:
+        ours, points = (
+            name in ("fast", "thorough"),
+            [standings.mean(name, BASE, group)[::-1] for group in ("main", "unseen")],
+        )
+        colour = "#c0392b" if ours else "#1b6ca8"
+        axes.plot(*np.transpose(points), color=colour, linewidth=0.6)
+        for point, fill in zip(points, (colour, "white"), strict=True):
+            axes.plot(*point, "o", color=colour, markerfacecolor=fill, markersize=8)
+        axes.annotate(
+            f'fastnn, "{name}"' if ours else name, points[0], (9, -3), textcoords="offset points", color=colour
+        )
+    for label, fill in (("24 tables used in tuning", "gray"), ("16 that were not", "white")):
+        axes.plot([], [], "o", color="gray", markerfacecolor=fill, label=label)
+    axes.set(xscale="log", xlabel="time to fit and predict", ylabel="log loss or RMSE", xlim=(0.15, 70))
+    axes.set_title(f"Raw tables at default settings, over {BASE} (lower is better)", fontsize=11)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.legend(loc="upper right", frameon=False)
+    _save(figure, path)
+
+
+def _save(figure, path):
+    figure.axes[0].spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})

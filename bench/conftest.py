@@ -10,9 +10,10 @@ import pytest
 import machine
 from fastnn_kernels.cpu import threads, tuning
 from rivals import SETTLE_SECONDS, TURN_SECONDS, dismiss, median_seconds
+from standings import Standings
 
 TURNS = 3
-RESULTS = []
+RESULTS, STANDINGS = [], Standings()
 
 
 class Result(NamedTuple):
@@ -36,7 +37,7 @@ class Result(NamedTuple):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chart", metavar="SVG", help="draw the epochs of this run")
+    parser.addoption("--charts", metavar="FOLDER", help="draw the epochs and the raw tables of this run")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -84,6 +85,11 @@ def race(benchmark, request):
 
 
 @pytest.fixture
+def standings():
+    return STANDINGS
+
+
+@pytest.fixture
 def relay(request):
     """A race in which every contestant runs elsewhere, and reports its own time."""
 
@@ -104,12 +110,16 @@ def _time(seconds):
 
 @pytest.hookimpl(trylast=True)
 def pytest_unconfigure(config):
-    if not RESULTS:
-        return
-    if path := config.getoption("--chart"):
+    print(*STANDINGS.lines(), sep="\n")
+    if folder := config.getoption("--charts"):
         import chart
 
-        chart.draw([result for result in RESULTS if result.name.startswith("epoch[")], path)
+        if epochs := [result for result in RESULTS if result.name.startswith("epoch[")]:
+            chart.draw_epochs(epochs, f"{folder}/speed.svg")
+        if STANDINGS.rows:
+            chart.draw_tables(STANDINGS, f"{folder}/tables.svg")
+    if not RESULTS:
+        return
     peaks = {cores: machine.peak_flops(cores) for cores in {result.threads for result in RESULTS}}
     rows = [["case", "fastnn", "ratio", "against", "of peak", "barrier", "others", "note"]]
     for result in RESULTS:

@@ -1,5 +1,7 @@
 """The plain network with one thing changed, in fastnn and in JAX, which is the fastest peer on the plain one."""
 
+import dataclasses
+import importlib
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,6 +35,11 @@ class Variant(NamedTuple):
     loss: str = "cross_entropy"
     optimizer: str = "adam"
     batch: int = BASE.batch
+    layer_norm: bool = False
+    residual: bool = False
+    clip_norm: float | None = None
+    accuracy: bool = False
+    frame: str | None = None
 
     def data(self):
         X, labels = BASE.data()
@@ -43,17 +50,30 @@ class Variant(NamedTuple):
         layers = [fastnn.Standardize()] * self.standardize
         for units in BASE.sizes[1:-1]:
             dense = Dense(units, l1=self.penalty, l2=self.penalty)
-            layers += [dense, *[BatchNorm()] * self.batch_norm, Activation(self.activation), Dropout(self.dropout)]
+            norms = [BatchNorm()] * self.batch_norm + [fastnn.LayerNorm()] * self.layer_norm
+            layers += [dense, *norms, Activation(self.activation), Dropout(self.dropout)]
+            layers += [fastnn.Residual([Dense(units, "relu")])] * self.residual
         layers.append(Dense(BASE.classes, LAST.get(self.loss, "identity")))
         model, loss = fastnn.Sequential(layers, seed=0, dtype=self.dtype), self.loss
         loss = fastnn.Quantile(0.8) if loss == "quantile" else loss
-        trainer = fastnn.Trainer(model, loss, OPTIMIZERS[self.optimizer], batch_size=self.batch)
+        trainer = fastnn.Trainer(
+            model,
+            loss,
+            dataclasses.replace(OPTIMIZERS[self.optimizer], clip_norm=self.clip_norm),
+            batch_size=self.batch,
+        )
         X, y, weights = self.data()
         settings = {"sample_weight": weights if self.weighted else None, "validation": self.validation}
+        settings["metrics"] = ["accuracy"] * self.accuracy
+        X = (
+            importlib.import_module(self.frame).DataFrame(dict(zip(map(str, range(X.shape[1])), X.T, strict=True)))
+            if self.frame
+            else X
+        )
         return lambda: trainer.fit(X, y, epochs=1, **settings)["loss"][0]
 
     def in_jax(self):
-        """In JAX's favour: its table is converted and scaled beforehand, and batch norm has no state."""
+        """In JAX's favour: its table is converted and scaled beforehand, and its norms have no state or gain."""
         import jax
         import jax.numpy as jnp
         import optax
@@ -81,17 +101,24 @@ class Variant(NamedTuple):
             "schedule": optax.adam(optax.cosine_decay_schedule(1e-3, 100_000)),
         }[self.optimizer]
 
-        def cost(layers, rows, key):
+        optimizer = optax.chain(optax.clip_by_global_norm(self.clip_norm), optimizer) if self.clip_norm else optimizer
+
+        def forward(layers, rows, key):
             x, penalty = X[rows], 0
             for index, (w, b) in enumerate(layers[:-1]):
-                x = x @ w + b
-                x = activation(jax.nn.standardize(x, 0, epsilon=1e-3) if self.batch_norm else x)
+                z = x @ w + b
+                if self.batch_norm or self.layer_norm:
+                    z = jax.nn.standardize(z, int(self.layer_norm), epsilon=1e-3)
+                x = x + activation(z) if self.residual and index % 2 else activation(z)
                 if self.dropout:
-                    x *= jax.random.bernoulli(jax.random.fold_in(key, index), 1 - self.dropout, x.shape) / (
-                        1 - self.dropout
-                    )
+                    kept = 1 - self.dropout
+                    x *= jax.random.bernoulli(jax.random.fold_in(key, index), kept, x.shape) / kept
                 penalty += self.penalty and self.penalty * (abs(w) + w * w).sum()
-            losses = loss(x @ layers[-1][0] + layers[-1][1], y[rows])
+            return x @ layers[-1][0] + layers[-1][1], penalty
+
+        def cost(layers, rows, key):
+            outputs, penalty = forward(layers, rows, key)
+            losses = loss(outputs, y[rows])
             return (losses * weights[rows] if self.weighted else losses).mean() + penalty
 
         def step(state, batch):
@@ -104,10 +131,12 @@ class Variant(NamedTuple):
         @jax.jit
         def train(state, batches):
             state, values = jax.lax.scan(step, state, (batches, jax.random.split(key, len(batches))))
-            return state, values.mean(), self.validation and cost(state[0], slice(kept, None), key)
+            accuracy = self.accuracy and (forward(state[0], slice(None), key)[0].argmax(1) == y).mean()
+            return state, values.mean(), (self.validation and cost(state[0], slice(kept, None), key), accuracy)
 
         draw = jax.nn.initializers.glorot_uniform(dtype=self.dtype)
-        layers = [(draw(key, shape), jnp.zeros(shape[1], self.dtype)) for shape in pairwise(BASE.sizes)]
+        sizes = BASE.sizes[0], *np.repeat(BASE.sizes[1:-1], 1 + self.residual).tolist(), BASE.classes
+        layers = [(draw(key, shape), jnp.zeros(shape[1], self.dtype)) for shape in pairwise(sizes)]
         state = layers, optimizer.init(layers)
 
         def epoch():
@@ -129,6 +158,11 @@ VARIANTS = {
     "validation": Variant(validation=0.1),
     **{name: Variant(loss=name) for name in ("mse", "mae", "huber", "quantile", "poisson", "binary_cross_entropy")},
     **{name: Variant(optimizer=name) for name in OPTIMIZERS if name != "adam"},
+    "layer_norm": Variant(layer_norm=True),
+    "residual": Variant(residual=True),
+    "clip_norm": Variant(clip_norm=1.0),
+    "accuracy": Variant(accuracy=True),
+    **{name: Variant(frame=name) for name in ("pandas", "polars")},
     "full_batch": Variant(batch=BASE.rows),
     "float64": Variant(dtype="float64"),
 }

@@ -22,12 +22,13 @@ def steps():
     """Each with its limit in seconds. They add up to less than eight minutes."""
     workers = ["-n", str(min(16, os.cpu_count())), "-p", "no:benchmark"] if find_spec("xdist") else []
     yield "backend", 45, [*PYTEST, "--cuda", "tests/gpu/test_backend.py", *workers]
-    yield "conformance", 120, [*PYTEST, "--cuda", "tests/test_conformance.py", *workers]
+    yield "conformance", 110, [*PYTEST, "--cuda", "tests/test_conformance.py", *workers]
     for tool in ("memcheck", "racecheck"):
         sanitizer = shutil.which("compute-sanitizer")
         yield tool, 25, sanitizer and [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, *SANITIZED]
-    yield "benchmark", 170, [*PYTEST, "bench/test_gpu.py", "--benchmark-quiet", "-W", "default"]
-    yield "tuning", 85, [sys.executable, "bench/gpu_tuning.py"]
+    yield "benchmark", 140, [*PYTEST, "bench/test_gpu.py", "--benchmark-quiet", "-W", "default"]
+    yield "threads", 60, [sys.executable, "bench/scaling.py"]
+    yield "tuning", 65, [sys.executable, "bench/gpu_tuning.py"]
 
 
 def run(command, seconds):
@@ -59,7 +60,7 @@ def main(wheels=None):
                 print(f"--- {name}\n{output[-4000:]}", flush=True)
             counts = [line for line in output.splitlines() if " passed" in line or " failed" in line]
             rows.append((name, outcome, f"{time.monotonic() - began:.0f} s", counts[-1] if counts else ""))
-            figures += output if name == "tuning" else "".join(output.partition("Medians.")[1:])
+            figures += output if name in ("threads", "tuning") else "".join(output.partition("Medians.")[1:])
     print(figures, *("{:12} {:10} {:>6}  {}".format(*row) for row in rows), sep="\n")
     return any(outcome.isupper() for _, outcome, *_ in rows)
 

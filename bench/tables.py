@@ -42,7 +42,10 @@ def letters():
 def california():
     """The numeric columns as they are, less the rows with gaps. A random fifth is the test set."""
     frame = (
-        pd.read_csv(data_path("california_housing.csv.gz")).select_dtypes("number").dropna().sample(frac=1, random_state=0)
+        pd.read_csv(data_path("california_housing.csv.gz"))
+        .select_dtypes("number")
+        .dropna()
+        .sample(frac=1, random_state=0)
     )
     y, X, cut = frame.pop("median_house_value"), frame, len(frame) // 5
     return (X[cut:], y[cut:]), (X[:cut], y[:cut])

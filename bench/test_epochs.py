@@ -4,12 +4,17 @@ import functools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import scipy.sparse
 
+import fastnn
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
 from peers import INSTALLED, installed_peers, pytorch
 from rivals import Local, at_each_thread_count
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
+
+NARROW = [Workload((8, 32, 4), 100_000, 100_000), Workload((5, 20, 20, 3), 4096, 100_000)]
 
 
 def epochs_of(trainer, X, y, **settings):
@@ -43,6 +48,42 @@ def test_bfloat16(name, race):
     for peer in peers:
         peer.answer()
     race(ours, [Local("float32", exact), *peers], against=INSTALLED)
+
+
+@pytest.mark.parametrize("shape", NARROW, ids=lambda shape: "-".join(map(str, shape.sizes)))
+def test_narrow_layers(shape, race):
+    ours, peers = epochs_of(shape.trainer(), *shape.data()), installed_peers(shape)
+    first_loss = ours()
+    for peer in peers:
+        assert peer.answer() == pytest.approx(first_loss, rel=0.5), peer.name
+    race(ours, peers, flops=shape.flops)
+
+
+@pytest.mark.parametrize(
+    "shape", [WORKLOADS["images"], Workload((300, 100, 2), 200, 30_000)], ids=["images", "300-100-2"]
+)
+def test_mostly_zeros(shape, race):
+    """A dense array that is 95% zeros, beside the same with none."""
+    X, y = shape.data()
+    thinned = X * (np.random.default_rng(1).random(X.shape) < 0.05)
+    ours = epochs_of(shape.trainer(), thinned, y)
+    assert ours() == pytest.approx(epochs_of(shape.trainer(device="numpy"), thinned, y)(), rel=0.02)
+    race(ours, [Local("no zeros", epochs_of(shape.trainer(), X, y))], turns=5)
+
+
+@pytest.mark.parametrize("hidden", [0, 100])
+def test_a_wide_sparse_table(hidden, race):
+    """Plain SGD on 100,000 columns, beside the same entries in 1,000."""
+
+    def epoch(columns):
+        X = scipy.sparse.random_array((20_000, columns), density=50 / columns, format="csr", dtype=np.float32, rng=0)
+        layers = [fastnn.Dense(hidden, "relu")] if hidden else []
+        model = fastnn.Sequential([*layers, fastnn.Dense(1, "sigmoid")], seed=0)
+        return epochs_of(fastnn.Trainer(model, "binary_cross_entropy", fastnn.SGD(0.5)), X, np.arange(20_000) % 2)
+
+    ours = epoch(100_000)
+    assert ours() > [ours() for _ in range(5)][-1]
+    race(ours, [Local("1,000 columns", epoch(1000))])
 
 
 @pytest.fixture(params=["idle", "busy"])

@@ -20,6 +20,11 @@ def test_feature(name, race):
     race(ours, [plain, *peers], against=peers and ["JAX"])
 
 
+def test_against_itself(race):
+    """How far a ratio can be from 1 by chance."""
+    race(Variant().in_fastnn(), [Local("itself", Variant().in_fastnn())])
+
+
 @pytest.mark.parametrize(("call", "rows"), [("step", 1), ("step", 64), ("evaluate", 16_000)])
 def test_trainer(call, rows, race):
     ours, reference = (getattr(BASE.trainer(device=device), call) for device in ("cpu", "numpy"))

@@ -9,7 +9,9 @@ import fastnn_kernels as kernels
 from fastnn._backends.reference.functions import ACTIVATIONS, LOSSES
 from rivals import Local
 
-PRODUCTS = "1x11x3 1x30x100 1x784x128 1x2050x1999 7x33x19 32x65x1 200x30x100 333x77x5 129x785x127 5000x13x37 513x1025x1023"
+PRODUCTS = (
+    "1x11x3 1x30x100 1x784x128 1x2050x1999 7x33x19 32x65x1 200x30x100 333x77x5 129x785x127 5000x13x37 513x1025x1023"
+)
 SHAPES = [(1, 10), (33, 7), (1021, 101), (4099, 513)]
 
 
@@ -35,7 +37,8 @@ def normal(*shapes):
 
 @pytest.mark.parametrize(
     ("shape", "orders"),
-    [(shape, "CC") for shape in PRODUCTS.split()] + [(shape, orders) for shape in ("1x30x100", "333x77x5", "129x785x127") for orders in ("FC", "CF")],
+    [(shape, "CC") for shape in PRODUCTS.split()]
+    + [(shape, orders) for shape in ("1x30x100", "333x77x5", "129x785x127") for orders in ("FC", "CF")],
 )
 def test_matmul(shape, orders, against_numpy):
     rows, inputs, units = map(int, shape.split("x"))
@@ -83,7 +86,10 @@ def test_sgd_update(shape, against_numpy):
     expected = weights - np.float32(0.01) * gradient
     kernels.sgd_update(weights, gradient, 0.01)
     np.testing.assert_allclose(weights, expected, atol=1e-6)
-    ours, reference = lambda: kernels.sgd_update(weights, gradient, 0.01), lambda: np.subtract(weights, 0.01 * gradient, weights)
+    ours, reference = (
+        lambda: kernels.sgd_update(weights, gradient, 0.01),
+        lambda: np.subtract(weights, 0.01 * gradient, weights),
+    )
     against_numpy(ours, reference, weights.size)
 
 

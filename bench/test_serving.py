@@ -30,15 +30,15 @@ def row_by_row(call, *arrays):
     return lambda: [call(*row) for row in rows][-1]
 
 
-def onnx_runtime(rows):
+def onnx_runtime(rows, network=NETWORK):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])
     with tempfile.TemporaryDirectory() as folder:
-        NETWORK.trainer().model.to_onnx(path := Path(folder) / "model.onnx")
+        network.trainer().model.to_onnx(path := Path(folder) / "model.onnx")
         run = onnxruntime.InferenceSession(path, options).run
-    X, _ = data()
+    X, _ = network.data()
     if rows > 1:
         return lambda: run(None, {"X": X})[0]
     single_rows = [X[index : index + 1] for index in range(CALLS)]
@@ -68,6 +68,16 @@ def test_predict(rows, race):
     rivals = at_each_thread_count("ONNX Runtime", onnx_runtime, rows)
     np.testing.assert_allclose(ours(), rivals[0].answer(), atol=1e-5)
     race(ours, rivals, calls=CALLS if rows == 1 else 1)
+
+
+@needs_onnx
+@pytest.mark.parametrize("sizes", [(8, 32, 4), (30, 100, 1), (54, 256, 128, 64, 7)], ids=str)
+def test_predict_other_shapes(sizes, race):
+    network = NETWORK._replace(sizes=sizes)
+    ours = functools.partial(network.trainer().model.predict, network.data()[0])
+    rivals = at_each_thread_count("ONNX Runtime", onnx_runtime, network.rows, network)
+    np.testing.assert_allclose(ours(), rivals[0].answer(), atol=1e-5)
+    race(ours, rivals)
 
 
 @needs_onnx

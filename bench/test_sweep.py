@@ -7,7 +7,7 @@ import pytest
 from peers import installed_peers
 from workloads import drawn
 
-SEED, COUNT = map(int, os.environ.get("FASTNN_SWEEP", "0,16").split(","))
+SEED, COUNT = map(int, os.environ.get("FASTNN_SWEEP", "17,16").split(","))
 SHAPES = [drawn(SEED, index) for index in range(COUNT)]
 
 

@@ -56,7 +56,9 @@ class Declared(NamedTuple):
 class Scope:
     """One layer's place in a graph. `path` is its position in the model, and then in the layers that hold it."""
 
-    def __init__(self, graph: Graph, layer: Layer, path: tuple[int, ...], scopes: list["Scope"], encoding: Encoding | None = None) -> None:
+    def __init__(
+        self, graph: Graph, layer: Layer, path: tuple[int, ...], scopes: list["Scope"], encoding: Encoding | None = None
+    ) -> None:
         self.encoding = encoding
         self.graph, self.layer, self.path, self._scopes = graph, layer, path, scopes
         self.name, self.mode = ".".join(map(str, path)), graph.mode
@@ -85,7 +87,9 @@ class Scope:
 class Architecture:
     """With an `encoding`, its inputs are the cells of an encoded row."""
 
-    def __init__(self, layers: tuple[Layer, ...], inputs: int, dtype: np.dtype, encoding: Encoding | None = None) -> None:
+    def __init__(
+        self, layers: tuple[Layer, ...], inputs: int, dtype: np.dtype, encoding: Encoding | None = None
+    ) -> None:
         self.encoding, self.encodes = encoding, layers[0].encodes
         if self.encodes and len(layers) == 1:
             raise ValueError("Encode needs a Dense layer after it")

@@ -49,7 +49,9 @@ class Column(NamedTuple):
             "gaps" if not len(knots) else part if part != "value" else f"{len(knots) - 1} bin{'s' * (len(knots) > 2)}"
             for part, knots, _ in self.ramps
         ]
-        reason = {None: "empty", Kind.TEXT: f"constant, or no level has {LEAST_LEVEL_ROWS} rows"}.get(self.kind, "constant")
+        reason = {None: "empty", Kind.TEXT: f"constant, or no level has {LEAST_LEVEL_ROWS} rows"}.get(
+            self.kind, "constant"
+        )
         return ", ".join(parts) or f"ignored: {reason}"
 
 
@@ -157,7 +159,9 @@ class Encoder:
                 more = f" and {len(missing) - 1} more" * (len(missing) > 1)
                 raise ValueError(f"{table.name} lacks the column {missing[0]!r}{more}, which the model was fitted on")
             if table.shape[1] != len(self.columns):
-                raise ValueError(f"{table.name} has {table.shape[1]} columns, but the model was fitted on {len(self.columns)}")
+                raise ValueError(
+                    f"{table.name} has {table.shape[1]} columns, but the model was fitted on {len(self.columns)}"
+                )
         places = {index: index if missing else known[self.columns[index].name] for index in self.used}
         self._matched = key, places
         return places
@@ -186,11 +190,14 @@ class Encoder:
         columns = []
         for name, kind, described, levels in kept["columns"]:
             ramps = tuple(Ramp(part, np.array(knots, np.float64), float(gap)) for part, knots, gap in described)
-            sound = all(isinstance(text, str) for text in (name, *levels)) and len(set(levels)) == len(levels) <= MOST_LEVELS
+            sound = (
+                all(isinstance(text, str) for text in (name, *levels))
+                and len(set(levels)) == len(levels) <= MOST_LEVELS
+            )
             sound &= not (ramps if kind in (None, Kind.TEXT) else levels) and not (kind is None and levels)
             for part, knots, gap in ramps:
                 sound &= part in PARTS and knots.ndim == 1 and len(knots) != 1 and 0 <= gap <= max(1, len(knots) - 1)
-                sound = sound and (abs(knots) <= binning.LARGEST_KNOT).all() and (np.diff(knots) > 0).all()
+                sound = sound and bool((abs(knots) <= binning.LARGEST_KNOT).all() and (np.diff(knots) > 0).all())
             if not sound:
                 raise ValueError(f"the encoder's column {name!r:.40} is not one that a fit gives")
             columns.append(Column(name, None if kind is None else Kind(kind), ramps, tuple(levels)))
@@ -288,7 +295,10 @@ def _common_levels(values: list[Any], counts: np.ndarray, rows: int) -> tuple[tu
     """In the order of their text, which no library's codes affect; and each one's share of the rows."""
     totals = Counter[str]()
     if set(map(type, values)) <= {str}:  # all different, so the rare need no second look
-        values, counts = [values[i] for i in np.flatnonzero(counts >= LEAST_LEVEL_ROWS)], counts[counts >= LEAST_LEVEL_ROWS]
+        values, counts = (
+            [values[i] for i in np.flatnonzero(counts >= LEAST_LEVEL_ROWS)],
+            counts[counts >= LEAST_LEVEL_ROWS],
+        )
     for value, count in zip(values, counts.tolist(), strict=True):
         totals[as_level(value)] += count
     common = sorted((-count, text) for text, count in totals.items() if LEAST_LEVEL_ROWS <= count < rows)

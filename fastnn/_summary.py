@@ -21,7 +21,8 @@ def summary_table(layers: Sequence[Layer], architecture: Architecture | None, dt
     lines = _aligned(rows, "><>>")
     if architecture is None:
         return "\n".join([*lines, f"{dtype}; sizes follow from the first data"])
-    return "\n".join([*lines, f"{architecture.taps[0].width if architecture.encodes else architecture.inputs:,} inputs, {sum(sizes):,} parameters, {dtype}"])
+    inputs = architecture.taps[0].width if architecture.encodes else architecture.inputs
+    return "\n".join([*lines, f"{inputs:,} inputs, {sum(sizes):,} parameters, {dtype}"])
 
 
 def columns_table(encoder: Encoder) -> str:

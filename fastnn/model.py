@@ -211,7 +211,8 @@ class Sequential(Saved, Exported):
 
     def __str__(self) -> str:
         if self.network and self.network.encoder:
-            return f"{columns_table(self.network.encoder)}\n\n{summary_table(self._layers, self.network.architecture, self._dtype)}"
+            layers = summary_table(self._layers, self.network.architecture, self._dtype)
+            return f"{columns_table(self.network.encoder)}\n\n{layers}"
         is_sized = self.inputs and self._layers and not self._layers[0].encodes
         sized = architecture_of(self._layers, self.inputs, self._dtype) if is_sized else None
         return summary_table(self._layers, sized, self._dtype)
@@ -265,7 +266,13 @@ def built(model: Sequential, inputs: int | None = None) -> Network:
 
 
 def checked_features(
-    model: Sequential, X: Any, name: str, network: Network | None = None, *, threads: int | None = None, to_fit: bool = False
+    model: Sequential,
+    X: Any,
+    name: str,
+    network: Network | None = None,
+    *,
+    threads: int | None = None,
+    to_fit: bool = False,
 ) -> tuple[Any, Network]:
     """As a backend takes them; but a table that an `Encode` is yet `to_fit` stays raw."""
     if model.layers and model.layers[0].encodes:

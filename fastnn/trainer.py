@@ -163,7 +163,9 @@ class Trainer(Saved):
 
     def _started(self, X: Any, y: Any, options: Options, ranks: Ranks, show: Any) -> TrainingRun:
         model, loss = self._model, loss_of(self)
-        data, held_out, network = preparation.for_fit(model, loss, X, y, options, optional_count("threads", self.threads))
+        data, held_out, network = preparation.for_fit(
+            model, loss, X, y, options, optional_count("threads", self.threads)
+        )
         ranks.agree("columns", (column_names(X), column_names(y), network.architecture.inputs))
         loss = loss.bound(outputs := network.architecture.outputs, data.targets)
         settings = settings_of(self, loss, outputs)

@@ -15,7 +15,7 @@ def shop(rows=400, seed=0):
         {
             "price": rng.lognormal(size=rows).round(2),
             "age": with_gaps(rng.integers(18, 80, rows)),
-            "plan": with_gaps(rng.choice(["basic", "plus", "über, \"pro\""], rows)),
+            "plan": with_gaps(rng.choice(["basic", "plus", 'über, "pro"'], rows)),
             "member": with_gaps(rng.random(rows) < 0.4),
             "joined": with_gaps(pd.Timestamp("2019-01-01") + pd.to_timedelta(rng.integers(10**8, size=rows), "s")),
             "customer": [f"c{seed}-{row}" for row in range(rows)],

@@ -1,9 +1,5 @@
 """The kernels on plain arrays."""
 
-import ctypes
-import mmap
-import sys
-
 import hypothesis
 import numba
 import numpy as np
@@ -15,29 +11,19 @@ from scipy import stats
 import fastnn_kernels as kernels
 from fastnn._backends.reference import functions, randomness
 from fastnn_kernels.cpu.shuffle import permutation
+from guards import guarded_copy
 
 dtypes = st.sampled_from([np.float32, np.float64])
 sizes = st.integers(1, 40) | st.integers(1, 600) | st.sampled_from([16, 64, 256])
 LAYOUTS = {
-    "by rows": lambda array: guarded(array),
-    "by columns": lambda array: guarded(array.T).T,
-    "rows reversed": lambda array: guarded(array[::-1])[::-1],
+    "by rows": lambda array: guarded_copy(array),
+    "by columns": lambda array: guarded_copy(array.T).T,
+    "rows reversed": lambda array: guarded_copy(array[::-1])[::-1],
     "inside a larger": lambda array: np.pad(array, 3, constant_values=np.nan)[3:-3, 3:-3],
     "every other": lambda array: array.repeat(2, 1)[:, ::2],
-    "mostly zeros": lambda array: guarded(np.multiply(array, array > 1.5, array)),
+    "mostly zeros": lambda array: guarded_copy(np.multiply(array, array > 1.5, array)),
 }
 layouts = st.sampled_from(list(LAYOUTS))
-
-
-def guarded(array):
-    """A copy that ends where the process may not read, so that a stray load crashes."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    if sys.platform != "win32":
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def assert_close(ours, exact, dtype, scale=1.0):
@@ -56,7 +42,7 @@ def test_matmul(rows, inputs, units, dtype, biased, relu, first, second):
     x, weights, bias = normal(dtype, (rows, inputs), (inputs, units), units)
     x, weights = LAYOUTS[first](x), LAYOUTS[second](weights)
     exact = x.astype(float) @ weights + biased * bias
-    ours = kernels.matmul(x, weights, guarded(bias) if biased else None, relu=relu)
+    ours = kernels.matmul(x, weights, guarded_copy(bias) if biased else None, relu=relu)
     assert_close(ours, np.maximum(exact, 0) if relu else exact, dtype, inputs**0.5)
 
 
@@ -75,7 +61,7 @@ def test_activation(name, rows, columns, dtype):
     settings = {"slope": 0.25} if name == "leaky_relu" else {}
     (z,) = normal(dtype, (rows, columns))
     exact = functions.ACTIVATIONS[name](z.astype(float), None, *settings.values())
-    for ours, reference in zip(kernels.activation(name, guarded(z), **settings), exact, strict=True):
+    for ours, reference in zip(kernels.activation(name, guarded_copy(z), **settings), exact, strict=True):
         assert_close(ours, np.broadcast_to(reference, z.shape), dtype)
 
 
@@ -86,7 +72,9 @@ def test_loss_and_gradient(name, rows, columns, dtype):
     (outputs,) = normal(dtype, (rows, columns))
     targets = np.random.default_rng(1).dirichlet(np.ones(columns), rows).astype(dtype)
     losses, slopes = functions.LOSSES[name](outputs.astype(float), targets.astype(float), *settings.values())
-    loss, gradient = kernels.loss_and_gradient(name, *map(guarded, (outputs, targets)), **settings, out=guarded(outputs))
+    loss, gradient = kernels.loss_and_gradient(
+        name, *map(guarded_copy, (outputs, targets)), **settings, out=guarded_copy(outputs)
+    )
     assert loss == pytest.approx(losses.sum() / rows, rel=100 * float(np.finfo(dtype).eps))
     assert_close(gradient, slopes / rows, dtype)
 
@@ -125,7 +113,11 @@ def test_out_may_have_any_strides_or_be_an_input():
         lambda x, out: kernels.loss_and_gradient("cross_entropy", x, weights, out=out)[1],
     ):
         expected, shared = call(x, np.empty_like(x)), np.append(x, x[0, 0])
-        for source, out in ((x, np.empty_like(x).T), (own := x.copy(), own), (shared[:-1].reshape(20, 20), shared[1:].reshape(20, 20))):
+        for source, out in (
+            (x, np.empty_like(x).T),
+            (own := x.copy(), own),
+            (shared[:-1].reshape(20, 20), shared[1:].reshape(20, 20)),
+        ):
             assert call(source, out) is out
             np.testing.assert_array_equal(out, expected)
 
@@ -137,7 +129,12 @@ def test_threads_change_no_bit(shape):
     def results(threads):
         z = kernels.matmul(x, weights, bias, threads=threads)
         kernels.sgd_update(moved := x.copy(), x, 0.1, threads=threads)
-        return z, moved, *kernels.activation("silu", x, threads=threads), *kernels.loss_and_gradient("mse", x, moved, threads=threads)
+        return (
+            z,
+            moved,
+            *kernels.activation("silu", x, threads=threads),
+            *kernels.loss_and_gradient("mse", x, moved, threads=threads),
+        )
 
     alone = results(1)
     assert_close(alone[0], x.astype(float) @ weights + bias, np.float32, shape[1] ** 0.5)

@@ -176,3 +176,26 @@ for _ in range(3):
     estimator.partial_fit(X[:2], y[:2]).predict(X[:1])
 fastnn.cross_validate(fastnn.Trainer(fastnn.Sequential([fastnn.Dense(1)]), "mae", "adam"), X, y, epochs=1)"""
     assert "compiling" not in python(terminal + source, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize("change", ["del CompileResult._reduce", "CompileResult._rebuild = None", "hide_signature()"])
+def test_a_changed_hook_of_numbas_costs_only_time(change, tmp_path):
+    source = """
+        import sys
+        from numba.core.compiler import Compiler, CompileResult
+
+        def hide_signature(real=Compiler.__init__):
+            Compiler.__init__ = lambda self, *arguments, **options: real(self, *arguments, **options)
+
+        exec(sys.argv[1])
+        import numpy, fastnn_kernels
+        from fastnn_kernels.cpu import compilation
+        print(fastnn_kernels.activation("relu", numpy.array([-1.0, 2.0]))[0], bool(compilation._LINK_ONLY))
+    """
+    (package := tmp_path / "fastnn_kernels").mkdir()
+    shutil.copytree(
+        Path(fastnn_kernels.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+    )
+    for _ in range(2):  # the second finds whatever the first has cached
+        printed = python(source, change, PYTHONPATH=str(tmp_path), NUMBA_CACHE_DIR=str(tmp_path))
+        assert printed.strip() == f"[0. 2.] {change != 'hide_signature()'}"

@@ -29,7 +29,9 @@ def assert_follows_reference(layers, loss, X, y, dtype, batch_size, optimizer=GE
         model = fastnn.Sequential(layers, seed=1, dtype=dtype)
         trainer = fastnn.Trainer(model, loss, optimizer, batch_size=batch_size, device=device)
         history = trainer.fit(X, y, epochs=epochs, **fit)
-        taps = range(len(layers))[-1 if DEVICE == "cuda" else layers[0].encodes :]  # on CUDA each is a kernel to compile
+        taps = range(len(layers))[
+            -1 if DEVICE == "cuda" else layers[0].encodes :
+        ]  # on CUDA each is a kernel to compile
         predictions = [model.predict(X, layer=layer, device=device) for layer in taps]
         return [*history.values(), *model.get_weights(), trainer.evaluate(X, y)["loss"], *predictions]
 

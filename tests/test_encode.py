@@ -49,8 +49,12 @@ HOLDERS = {
     "pandas csv nullable": lambda: pd.read_csv(as_csv(), dtype_backend="numpy_nullable", parse_dates=["joined"]),
     "pandas arrow": lambda: pd.read_parquet(as_parquet(), dtype_backend="pyarrow"),
     "pandas objects": lambda: X.astype(object),
-    "pandas categories": lambda: X.astype({"plan": pd.CategoricalDtype(["unused", *sorted(set(X.plan.dropna()))[::-1]])}),
-    "pandas zoned": lambda: X.assign(joined=X.joined.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").dt.as_unit("ns")),
+    "pandas categories": lambda: X.astype(
+        {"plan": pd.CategoricalDtype(["unused", *sorted(set(X.plan.dropna()))[::-1]])}
+    ),
+    "pandas zoned": lambda: X.assign(
+        joined=X.joined.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").dt.as_unit("ns")
+    ),
     "polars csv": lambda: pl.read_csv(as_csv()),
     "polars csv dates": lambda: pl.read_csv(as_csv(), try_parse_dates=True),
     "polars parquet": lambda: pl.read_parquet(as_parquet()).with_columns(pl.col("plan").cast(pl.Categorical)),
@@ -157,7 +161,9 @@ def test_what_training_did_not_have(rows, model):
     for beyond, last in ((np.inf, X.price.max()), (-1e300, X.price.min()), (np.nan, np.sort(X.price)[200])):
         np.testing.assert_allclose(predicted(price=beyond), predicted(price=last), atol=1e-6)
     np.testing.assert_array_equal(predicted(plan="gold"), predicted(plan=7))
-    np.testing.assert_array_equal(predicted(plan=np.nan, joined=np.nan, age=None), predicted(plan="", joined=pd.NaT, age=""))
+    np.testing.assert_array_equal(
+        predicted(plan=np.nan, joined=np.nan, age=None), predicted(plan="", joined=pd.NaT, age="")
+    )
     assert (predicted(plan="gold") != predicted(plan="basic")).all()
     shuffled = X[:rows].iloc[:, ::-1].drop(columns="customer").assign(extra=[[1]] * rows)
     np.testing.assert_array_equal(model.predict(shuffled), predicted())
@@ -175,7 +181,10 @@ def test_numbers_match_levels_by_value():
     ("change", "message"),
     [
         (lambda table: table.drop(columns="plan"), "lacks the column 'plan'"),
-        (lambda table: table.assign(price="free"), "'price' of X is of the kind 'text', as 'free' is, but was .* 'number'"),
+        (
+            lambda table: table.assign(price="free"),
+            "'price' of X is of the kind 'text', as 'free' is, but was .* 'number'",
+        ),
         (lambda table: table.assign(joined=5.0), "'joined' of X is of the kind 'number'"),
         (lambda table: table.assign(plan=[["a"]] * len(table)), "'plan' of X holds a nested value"),
         (lambda table: table.assign(age=1j), "'age' of X holds complex"),
@@ -223,7 +232,9 @@ def test_an_array_of_the_cells_width_is_still_encoded():
         for _ in range(3):
             each.step(rows[:2], rows[:2, 0])
     for _ in range(2):
-        np.testing.assert_allclose(ours.model.predict(rows[:1]), reference.model.predict(rows[:1], device="numpy"), 1e-4)
+        np.testing.assert_allclose(
+            ours.model.predict(rows[:1]), reference.model.predict(rows[:1], device="numpy"), 1e-4
+        )
 
 
 def test_only_training_rows_are_learned_from():
@@ -242,7 +253,9 @@ def test_a_search_scores_as_separate_fits_do():
     for score, (kept, held) in zip(result.scores, folds, strict=True):
         (alone := trainer()).fit(X[kept], Y[kept], epochs=3)
         assert score == pytest.approx(alone.evaluate(X[held], Y[held])["r2"], abs=1e-6)
-    search = fastnn.grid_search(lambda bins: regressor(Encode(bins), Dense(1)), {"bins": [1, 8]}, pl.from_pandas(X), Y, epochs=60, folds=2)
+    search = fastnn.grid_search(
+        lambda bins: regressor(Encode(bins), Dense(1)), {"bins": [1, 8]}, pl.from_pandas(X), Y, epochs=60, folds=2
+    )
     assert search.best_params == {"bins": 8}
     assert search.best_model.predict(X).shape == (400, 1)
 

@@ -3,64 +3,46 @@
 A call on good data gives the reference's result, or one of a few known refusals. On spoilt data both give one error.
 """
 
-import ctypes
-import mmap
 import os
 import pickle
 import re
-import sys
-import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 
 import fastnn
 from cases import ACTIVATIONS, LOSSES, examples, last_layer
+from expressions import random_activation
 from fastnn import SGD, Activation, BatchNorm, Dense, Dropout
 from fastnn_kernels.cpu.tuning import HAS_BFLOAT16
+from guards import guard_the_engine, guarded
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 NETWORKS = int(os.environ.get("FASTNN_FUZZ", "120"))
 # Those with a jump or an exponent would turn rounding into a real difference.
 SMOOTH = [activation for activation in ACTIVATIONS if activation not in ("threshold", "exp")]
+SMOOTH += [random_activation(seed) for seed in range(max(3, NETWORKS // 100))]
 OPTIMIZERS = [
     SGD(0.01),
     SGD(0.005, 0.5, True, weight_decay=0.1),
     fastnn.Adam(0.003, epsilon=0.01),
     fastnn.RMSprop(0.001, epsilon=0.01),
+    SGD(0.01, 0.5, clip_norm=0.3),
 ]
 # Why a call on good data may be refused.
-REFUSALS = "one row|too few|not fitted yet|first layer must be Dense|layer must be at least|no weights yet|diverged"
+REFUSALS = (
+    "one row|too few|not fitted yet|first layer must be Dense|layer must be at least|no weights yet|diverged"
+REFUSALS += "|Encode|of the kind|was fitted on"
+)
 LEAST_SHARE_COMPARED = 0.55
-ALLOCATING = [
-    "fastnn._network",
-    "fastnn._training.optimizer_state",
-    "fastnn._backends.online",
-    "fastnn_kernels.cpu.program",
-    "fastnn_kernels.cpu.threads",
-]
-
-
-def guarded(shape, dtype=np.float64):
-    """Zeros between two pages that may not be touched, and flush against one of them."""
-    size, page = int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, (size // page + 3) * page), np.uint8)
-    for guard in (pages[:page], pages[-page:]):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0) == 0
-    start = page if size % 3 == 0 else len(pages) - page - size
-    return pages[start : start + size].view(dtype).reshape(shape)
 
 
 @pytest.fixture(autouse=True)
 def _guard_pages(monkeypatch):
-    for module in ALLOCATING:
-        monkeypatch.setattr(f"{module}.aligned_zeros", guarded)
-    for module in ("cpu", "online", "loop"):
-        monkeypatch.setattr(f"fastnn._backends.{module}.np", SimpleNamespace(**vars(np) | {"empty": guarded}))
-    monkeypatch.setattr("fastnn_kernels.cpu.threads._LOCAL", threading.local())
+    guard_the_engine(monkeypatch)
 
 
 class Dice(np.random.Generator):
@@ -88,17 +70,31 @@ class Dice(np.random.Generator):
             np.asfortranarray,
             np.ndarray.tolist,
             pd.DataFrame,
+            lambda X: pl.from_pandas(pd.DataFrame(X)),
+            lambda X: pa.table(pd.DataFrame(X)),
+            lambda X: X * (X > 1.5),
             scipy.sparse.csr_array,
             lambda X: X.repeat(2, 1)[::-1, ::2],
         )
         return self.pick(*forms)(X)
+
+    def raw(self, X):
+        """As a table whose columns are, in turn, numbers with gaps, text, dates and flags."""
+        kinds = [
+            lambda x: np.where(x < -1, np.nan, np.where(x > 2.5, np.inf, x)),
+            lambda x: [None if value > 1 else f"level {round(4 * value)}" for value in x],
+            lambda x: (1e9 + 1e7 * x).astype("M8[s]").astype("M8[us]"),
+            lambda x: x > 0,
+        ]
+        frame = pd.DataFrame({f"c{index}": kinds[index % 4](x) for index, x in enumerate(X.T)})
+        return self.pick(pd.DataFrame, pl.from_pandas, pa.table, lambda frame: frame.to_dict("records"))(frame)
 
     def spoilt(self, X, y):
         bad = X.astype(object) if self.pick(True, False) else X.copy()
         bad.flat[self.integers(X.size)] = self.pick(np.nan, np.inf, *[None, "1", 1j] * (bad.dtype == object))
         return self.pick((bad, y), (X[:, 1:], y), (X[0], y), (X[:0], y[:0]), (X, y[1:]), (X, -y - 0.5), (X, y * np.nan))
 
-    def call(self, inputs, outputs, loss):
+    def call(self, inputs, outputs, loss, encodes):
         X, y = examples(self.size(self.pick(9, 200, 1300)), inputs, outputs, loss, seed=self.integers(99))
         weights, layer, rate = (
             self.pick(None, self.random(len(X))),
@@ -106,7 +102,7 @@ class Dice(np.random.Generator):
             self.pick(*OPTIMIZERS),
         )
         self.good = self.random() > 0.15
-        X, y = (self.held(X), y) if self.good else self.spoilt(X, y)
+        X, y = ((self.raw if encodes else self.held)(X), y) if self.good else self.spoilt(X, y)
         settings = {"sample_weight": weights, "validation": self.pick(None, None, 0.3), "epochs": self.pick(1, 2)}
         return self.pick(
             *[lambda trainer: [*trainer.fit(X, y, **settings).values()]] * 3,
@@ -139,9 +135,17 @@ def calls_compared(seed):
     loss, inputs = dice.pick(*LOSSES), dice.size(400)
     outputs, scaler = (
         dice.size(60) + (loss == "cross_entropy"),
-        dice.pick([], [], [fastnn.Standardize()], [fastnn.MinMax()]),
+        dice.pick(
+            [],
+            [],
+            [fastnn.Standardize()],
+            [fastnn.MinMax()],
+            [fastnn.Encode(dice.size(70)), Dense(dice.size(150), "tanh")],
+        ),
     )
     layers = [*scaler, *(layer for _ in range(dice.integers(4)) for layer in dice.layers()), last_layer(loss, outputs)]
+    if loss == "mse" and outputs < 6:  # each width compiles
+        loss = lambda output, y: np.log1p((output - y) ** 2)  # noqa: E731
     settings = {"batch_size": dice.pick(None, 1 + dice.size(40), 1 + dice.size(1200)), "threads": dice.pick(1, 2, 3)}
     settings |= {"optimizer": dice.pick(*OPTIMIZERS), "shuffle": dice.pick(True, False, "blocks")}
     if not any(layer.needs_batches for layer in layers) and dice.random() < 0.15:
@@ -153,7 +157,7 @@ def calls_compared(seed):
     ours, reference = trainer("float64"), trainer("float64", device="numpy")
     single = trainer("float32", precision="bfloat16" if HAS_BFLOAT16 and seed % 2 else None)
     for _ in range(6):
-        call = dice.call(inputs, outputs, loss)
+        call = dice.call(inputs, outputs, loss, layers[0].encodes)
         got, expected, rough = (outcome(call, each) for each in (ours, reference, single))
         assert isinstance(rough, str) or all(np.isfinite(part).all() for part in rough)
         yield not isinstance(expected, str)

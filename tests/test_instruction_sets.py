@@ -1,6 +1,7 @@
 """The kernels, compiled for other processors than this one."""
 
 import platform
+import re
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ ASSEMBLE = """
     from llvmlite import binding
     from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
-    triple, cpu, features, wanted = sys.argv[1:]
+    triple, cpu, features = sys.argv[1:]
     JITCPUCodegen.magic_tuple = lambda self: (triple, cpu, features)
 
     def assemble_instead(library):
@@ -47,21 +48,29 @@ ASSEMBLE = """
         machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
         module = binding.parse_assembly(library.get_llvm_str())
         module.triple, module.data_layout = triple, str(machine.target_data)
-        print(sum(all(word in line for word in wanted.split()) for line in machine.emit_assembly(module).splitlines()))
+        print(machine.emit_assembly(module))
         sys.exit()
 
     finalize, JITCodeLibrary._finalize_final_module = JITCodeLibrary._finalize_final_module, assemble_instead
-    import numpy, fastnn_kernels
-    fastnn_kernels.activation("relu", numpy.float32([1]))
+    import numpy
+    from fastnn_kernels.cpu.interpreter import compiled_for
+    compiled_for(numpy.dtype("float32"))
 """
 
 
 @pytest.mark.parametrize(
-    ("triple", "cpu", "features", "instruction"),
+    ("triple", "cpu", "features", "fused", "unfused", "spill"),
     [
-        ("aarch64-linux-gnu", "neoverse-n1", "+neon", "fmla .4s"),
-        ("x86_64-linux-gnu", "znver4", "+avx512f", "vfmadd zmm"),
+        ("aarch64-linux-gnu", "neoverse-n1", "+neon", r"fmla\s+v\d+\.4s", r"fmul\s", r"\s[qd]\d+,.*\[sp"),
+        ("x86_64-linux-gnu", "znver4", "+avx512f", r"vfmadd.*zmm", r"vmulps\s", r"\(%r[sb]p\).*zmm|zmm.*\(%rsp\)"),
     ],
+    ids=["neon", "avx512"],
 )
-def test_the_engine_assembles_to_whole_vectors(triple, cpu, features, instruction, tmp_path):
-    assert int(python(ASSEMBLE, triple, cpu, features, instruction, NUMBA_CACHE_DIR=str(tmp_path))) > 100
+def test_the_tiles_fuse_and_keep_their_sums_in_registers(triple, cpu, features, fused, unfused, spill, tmp_path):
+    assembly = python(ASSEMBLE, triple, cpu, features, NUMBA_CACHE_DIR=str(tmp_path))
+    tiles = re.search(r"^\w*by_floats\w*:.*?\.Lfunc_end", assembly, re.DOTALL | re.MULTILINE)[0]
+    loops = [block for block in re.split(r"^\.LBB\w+:", tiles, flags=re.MULTILINE) if re.search(fused, block)]
+    counts = {len(re.findall(fused, loop)) for loop in loops}
+    assert counts == {height * width for height, widths in tuning.TUNINGS["neon"].tiles.items() for width in widths}
+    assert "x29, sp" not in tiles  # or a spill could go through the frame pointer
+    assert not [loop for loop in loops if re.search(f"{unfused}|{spill}", loop)]

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from cases import assert_same_weights, classifier, examples, regressor
-from fastnn import Adam, BatchNorm, Dense, Standardize
+from fastnn import SGD, Adam, BatchNorm, Dense, Standardize
 
 
 def sparse_examples(rows, inputs=45):
@@ -19,19 +19,19 @@ def sparse_examples(rows, inputs=45):
     [
         [Dense(21, "relu", l2=0.01)],
         [Dense(2, "relu")],
+        [Dense(150, "relu")],
         [Dense(9, "tanh", bias=False)],
         [Dense(7, bias=False), BatchNorm()],
     ],
     ids=str,
 )
-def test_sparse_rows_train_as_dense_ones(first, batch_size, device):
+@pytest.mark.parametrize("optimizer", [Adam(0.01, epsilon=1e-4), SGD(0.1)], ids=["adam", "sgd"])
+def test_sparse_rows_train_as_dense_ones(first, batch_size, optimizer, device):
     batch_size = max(batch_size, 4 * len(first) - 3)
     X, y = sparse_examples(3 * batch_size + 7)
     results = []
     for table in (X, scipy.sparse.csr_array(X)):
-        trainer = classifier(
-            *first, dtype="float64", optimizer=Adam(0.01, epsilon=1e-4), batch_size=batch_size, device=device
-        )
+        trainer = classifier(*first, dtype="float64", optimizer=optimizer, batch_size=batch_size, device=device)
         history = trainer.fit(table, y, epochs=2, validation=0.2)
         results.append([*history.values(), *trainer.model.get_weights(), trainer.model.predict(table, device=device)])
     for dense, sparse in zip(*results, strict=True):
@@ -40,13 +40,33 @@ def test_sparse_rows_train_as_dense_ones(first, batch_size, device):
 
 @pytest.mark.parametrize("units", [3, 40])
 @pytest.mark.parametrize("batch_size", [20, None])
-def test_the_same_bits_on_any_team(units, batch_size, whole_teams):
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_the_same_bits_on_any_team(units, batch_size, optimizer, whole_teams):
     X, y = sparse_examples(1500)
-    trainers = [classifier(Dense(units, "relu"), batch_size=batch_size, threads=count) for count in (1, 3)]
+    trainers = [
+        classifier(Dense(units, "relu"), optimizer=optimizer, batch_size=batch_size, threads=count) for count in (1, 3)
+    ]
     for trainer in trainers:
         trainer.fit(scipy.sparse.csr_array(X), y, epochs=1)
     assert_same_weights(*(trainer.model for trainer in trainers))
     assert 3 in whole_teams
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("units", "batch_size"), [(37, 50), (150, 130), (64, 1500)])
+def test_a_dense_array_of_mostly_zeros(units, batch_size, dtype, whole_teams):
+    X, y = sparse_examples(2 * batch_size + 9, 301)
+    X[::3, :20] = 1  # so that blocks differ in whether skipping pays
+    settings = {"dtype": dtype, "batch_size": batch_size, "optimizer": SGD(0.1)}
+    reference, *ours = (
+        classifier(Dense(units, "tanh"), **settings, **place)
+        for place in ({"device": "numpy"}, {"threads": 1}, {"threads": 3})
+    )
+    for trainer in (reference, *ours):
+        trainer.fit(X, y, epochs=2)
+    assert_same_weights(*(trainer.model for trainer in ours))
+    for found, expected in zip(ours[0].model.get_weights(), reference.model.get_weights(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=100 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("form", ["csr_matrix", "csc_array", "coo_array", "lil_matrix", "dok_array"])

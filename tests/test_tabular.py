@@ -28,7 +28,7 @@ from raw_cases import shop
 (X, Y), (NEW_X, NEW_Y) = shop(1500), shop(1000, seed=1)
 LABELS, NEW_LABELS = (np.where(y > 1, "stay", "leave") for y in (Y, NEW_Y))
 CONTRADICTED = {
-    "check_sample_weight_equivalence_on_dense_data": "a row of weight 2 is not drawn twice, and counts once for its bins",
+    "check_sample_weight_equivalence_on_dense_data": "a row of weight 2 is not drawn twice",
     "check_dataframe_column_names_consistency": "columns are matched by name",
     "check_dtype_object": "a nested value is a ValueError",
 }
@@ -165,11 +165,15 @@ def copies(model, folder):
     return fastnn.load(folder / "model"), pickle.loads(pickle.dumps(model))
 
 
-@pytest.mark.parametrize("labels", [["tensor", "type"], np.array(["a", "b"]), [3, -1], [True, False], np.arange(2).astype("M8[D]")], ids=str)
+@pytest.mark.parametrize(
+    "labels", [["tensor", "type"], np.array(["a", "b"]), [3, -1], [True, False], np.arange(2).astype("M8[D]")], ids=str
+)
 def test_a_file_holds_the_labels(labels, tmp_path):
     y = [labels[row] for row in (Y[:200] > 1).astype(int)]
     y = np.array(y) if isinstance(labels, np.ndarray) else y
-    model = TabularClassifier(class_weight={np.array(labels).tolist()[0]: 2}).fit(X[:200].rename(columns={"age": "type"}), y)
+    model = TabularClassifier(class_weight={np.array(labels).tolist()[0]: 2}).fit(
+        X[:200].rename(columns={"age": "type"}), y
+    )
     for copy in copies(model, tmp_path):
         assert (copy.get_params(), copy.classes_.dtype) == (model.get_params(), model.classes_.dtype)
         np.testing.assert_array_equal(copy.predict(X.to_numpy()), model.predict(X.to_numpy()))
@@ -190,12 +194,16 @@ def run_onnx(model, table, folder):
         if each.type == "tensor(string)":
             feed[each.name] = column.fillna("").to_numpy(object)
         else:
-            feed[each.name] = in_seconds(column.to_numpy())[0] if column.dtype.kind == "M" else np.asarray(column, float)
+            feed[each.name] = (
+                in_seconds(column.to_numpy())[0] if column.dtype.kind == "M" else np.asarray(column, float)
+            )
     return session.run(None, feed)[0], list(feed), session.get_modelmeta().custom_metadata_map
 
 
 def test_onnx_takes_the_raw_columns(classifier, thorough, tmp_path):
-    table = NEW_X.assign(price=NEW_X.price.mask(NEW_Y > 3, np.inf).mask(NEW_Y < -1), plan=NEW_X.plan.mask(NEW_Y > 2, "new"))
+    table = NEW_X.assign(
+        price=NEW_X.price.mask(NEW_Y > 3, np.inf).mask(NEW_Y < -1), plan=NEW_X.plan.mask(NEW_Y > 2, "new")
+    )
     outputs, names, metadata = run_onnx(classifier, table, tmp_path)
     np.testing.assert_allclose(outputs, classifier.predict_proba(table), atol=1e-5)
     assert names == ["price", "age", "plan", "member", "joined"]
@@ -203,7 +211,9 @@ def test_onnx_takes_the_raw_columns(classifier, thorough, tmp_path):
     np.testing.assert_allclose(run_onnx(thorough, table, tmp_path)[0][:, 0], thorough.predict(table), atol=1e-4)
 
 
-@pytest.mark.parametrize("table", [X.set_axis(["Y", "_0", "", "X", "_c1", "a", "b"], axis=1), X[["customer"]], X[["plan"]]])
+@pytest.mark.parametrize(
+    "table", [X.set_axis(["Y", "_0", "", "X", "_c1", "a", "b"], axis=1), X[["customer"]], X[["plan"]]]
+)
 def test_onnx_with_awkward_columns(table, tmp_path):
     model = TabularRegressor(random_state=0).fit(table, Y)
     np.testing.assert_allclose(run_onnx(model, table, tmp_path)[0][:, 0], model.predict(table), atol=1e-4)

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -153,13 +154,22 @@ def test_threadpoolctl_limits_threads():
 
 def test_the_team_follows_measured_speed():
     pacer = Pacer(tick_flops=1e7)
-    for tick_seconds in ({1: 1e-4, 2: 5e-5, 4: 3e-5}, {1: 1e-4, 2: 8e-5, 4: 9e-4}, {1: 1e-4, 2: 5e-5, 4: 3e-5}):
+    for tick_seconds in ({1: 1e-4, 2: 5e-5, 3: 4e-5, 4: 3e-5}, {1: 1e-4, 2: 8e-5, 3: 5e-5, 4: 9e-4}) * 2:
         spent = done = 0
         while spent < 10:
             size, ticks = pacer.next_slice(4, 10**9)
             pacer.record(size, ticks, ticks * tick_seconds[size])
             spent, done = spent + ticks * tick_seconds[size], done + ticks
         assert done * min(tick_seconds.values()) > 0.9 * spent
+
+
+def test_a_middling_network_keeps_sixteen_threads_at_work(whole_teams):
+    X, y = examples(768, 40, 2, "cross_entropy")
+    alone, shared = (classifier(*[Dense(256, "relu")] * 3, classes=2, batch_size=256, threads=n) for n in (1, 16))
+    with mock.patch.object(Pacer, "run", autospec=True, side_effect=Pacer.run) as run:
+        assert alone.fit(X, y, epochs=1) == shared.fit(X, y, epochs=1)
+    assert_same_weights(alone.model, shared.model)
+    assert max(whole_teams) == 16 <= run.call_args.args[0]._most
 
 
 def test_a_team_that_is_slow_to_wake_is_given_up():

@@ -119,7 +119,13 @@ def _column(column: nw.Series[Any], where: Callable[..., str]) -> np.ndarray:
 def raw_frame(values: Any, name: str, names: tuple[str, ...]) -> RawTable:
     """pandas is read directly, since Narwhals would take longer over its columns than a small fit does."""
     if _is(values, get_pandas(), "DataFrame"):
-        return RawTable(name, values.shape, names, functools.partial(_pandas_column, values), lambda: values.to_numpy(object).tolist())
+        return RawTable(
+            name,
+            values.shape,
+            names,
+            functools.partial(_pandas_column, values),
+            lambda: values.to_numpy(object).tolist(),
+        )
     native = as_table(values)
     frame = functools.cache(lambda: nw.from_native(native, eager_only=True))  # once repeated names are refused
     return RawTable(name, native.shape, names, lambda index: _raw_column(frame()[:, index]), lambda: frame().rows())
@@ -135,7 +141,9 @@ def _pandas_column(frame: Any, index: int) -> Numbers | Coded:
     if _is(dtype, get_pandas(), "DatetimeTZDtype"):
         return from_values(series.dt.tz_convert(None).to_numpy())
     try:
-        codes, distinct = get_pandas().factorize(series.to_numpy() if dtype.kind == "O" and isinstance(dtype, np.dtype) else series.array)
+        codes, distinct = get_pandas().factorize(
+            series.to_numpy() if dtype.kind == "O" and isinstance(dtype, np.dtype) else series.array
+        )
     except (TypeError, NotImplementedError):  # nested values, which are refused by name later
         return from_values(series.tolist())
     return Coded(codes + 1, [None, *distinct.tolist()], dtype.name == "category")
@@ -148,7 +156,9 @@ def _raw_column(column: nw.Series[Any]) -> Numbers | Coded:
         return Numbers((column if plain else column.cast(nw.Float64)).to_numpy())
     if dtype in (nw.Datetime, nw.Date, nw.Duration):
         zoned = getattr(dtype, "time_zone", None)
-        return from_values((column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else column).to_numpy())
+        return from_values(
+            (column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else column).to_numpy()
+        )
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
         return from_values(column.to_list())
     text = column.cast(nw.String).fill_null("")

@@ -1,7 +1,7 @@
 """A table with text, gaps and dates, as its user holds it. A column is read only when it is asked for."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class RawTable:
         shape: tuple[int, ...],
         names: tuple[str, ...] | None,
         read: Callable[[int], Numbers | Coded],
-        listed: Callable[[], Sequence[Sequence[Any]]],
+        listed: Callable[[], Any],
     ) -> None:
         if not shape[0]:
             raise ValueError(f"{name} has no rows")
@@ -67,7 +67,9 @@ def raw_table(X: Any, name: str) -> RawTable:
         raise TypeError(f"{name} is sparse, which Encode does not take; pass {name}.toarray()")
     if isinstance(X, Mapping):
         if not (X and all(is_nested(type(values)) for values in X.values())):
-            return RawTable(name, (1, len(X)), tuple(map(str, X)), _reader([[x] for x in X.values()]), lambda: [list(X.values())])
+            return RawTable(
+                name, (1, len(X)), tuple(map(str, X)), _reader([[x] for x in X.values()]), lambda: [list(X.values())]
+            )
         return _from_columns(name, X)
     if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
         if not all(isinstance(row, Mapping) for row in X):
@@ -78,18 +80,20 @@ def raw_table(X: Any, name: str) -> RawTable:
 
         return raw_frame(X, name, names)
     if isinstance(X, list | tuple):
-        array = np.array(X, object)  # or NumPy would turn the numbers beside some text into text
+        array: Any = np.array(X, object)  # or NumPy would turn the numbers beside some text into text
         if array.ndim == 1 and len(array) and is_nested(type(array[0])):
             raise ValueError(f"{name} has rows of unequal lengths")
     elif np.ma.is_masked(X):
-        array = np.where(X.mask, None, X.data.astype(object))
+        array = np.array(X.tolist(), object)
     else:
         array = to_host(X) if is_on_device(X) else np.asarray(X)
     if not array.ndim:
         raise TypeError(f"{name} must be a data frame, an array or a list of dicts, not {type(X).__name__}")
     if array.dtype.names:
         return _from_columns(name, {field: array[field] for field in array.dtype.names})
-    return RawTable(name, array.shape, None, _reader(array.T), lambda: array if array.dtype.kind in "mM" else array.tolist())
+    return RawTable(
+        name, array.shape, None, _reader(array.T), lambda: array if array.dtype.kind in "mM" else array.tolist()
+    )
 
 
 def _from_columns(name: str, columns: Mapping[Any, Any]) -> RawTable:

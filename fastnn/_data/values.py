@@ -33,7 +33,7 @@ def measured(value: Any) -> tuple[Kind | None, float]:
         return (Kind.TEXT, math.nan) if value and not ISO_8601.fullmatch(value) else _parsed(value)
     if is_nested(type(value)):
         raise TypeError(f"holds a nested value, {value!r:.40}; give each of its parts a column")
-    if value is None or (same := value == value) is not True and same is not np.True_:  # NaN, NaT or pandas' NA
+    if value is None or ((same := value == value) is not True and same is not np.True_):  # NaN, NaT or pandas' NA
         return None, math.nan
     if isinstance(value, np.datetime64 | np.timedelta64):
         seconds, kind = in_seconds(np.array([value]))
@@ -59,7 +59,9 @@ def measured(value: Any) -> tuple[Kind | None, float]:
 def _parsed(text: str) -> tuple[Kind | None, float]:
     """CSV readers differ: some parse dates and some leave them, and some give empty text for a gap."""
     try:
-        return measured((datetime.time if text[2:3] == ":" else datetime.datetime).fromisoformat(text) if text else None)
+        return measured(
+            (datetime.time if text[2:3] == ":" else datetime.datetime).fromisoformat(text) if text else None
+        )
     except ValueError:
         return Kind.TEXT, math.nan
 

@@ -180,7 +180,10 @@ def _features(y: str, c: _Source) -> None:
             "}",
         ]
     elif scaling := c.network.scaling("inputs"):
-        c.each(width, f"{y}[j] = (x[j] - {c.table('x_offset', scaling.offset)}[j]) * {c.table('x_factor', scaling.factor)}[j];")
+        c.each(
+            width,
+            f"{y}[j] = (x[j] - {c.table('x_offset', scaling.offset)}[j]) * {c.table('x_factor', scaling.factor)}[j];",
+        )
     else:
         c.each(width, f"{y}[j] = x[j];")
 

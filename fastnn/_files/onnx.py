@@ -169,7 +169,9 @@ def onnx_bytes(networks: Sequence[Network], input_dtype: np.dtype, metadata: Map
     add.nodes.append(helper.make_node("Identity", [y], [output]))
 
     inputs = onnx_encoder.declared_inputs(encoders, names) if names else [declared("X", input_dtype, network.inputs)]
-    graph = helper.make_graph(add.nodes, "fastnn", inputs, [declared(output, dtype, forward.output.width)], add.constants)
+    graph = helper.make_graph(
+        add.nodes, "fastnn", inputs, [declared(output, dtype, forward.output.width)], add.constants
+    )
     versions = {"": OPSET} | ({"ai.onnx.ml": ML_OPSET} if any(encoder.texts for encoder in encoders) else {})
     opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
     model = helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="fastnn")

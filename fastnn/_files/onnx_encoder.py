@@ -48,7 +48,9 @@ def declared_inputs(encoders: Sequence[Encoder], names: Mapping[int, str]) -> li
         kinds = {encoder.columns[index].kind for encoder in encoders if index in encoder.used}
         if len(kinds) > 1:
             raise ValueError(f"the members do not agree on what kind of column {name!r} is")
-        inputs.append(declared(name, object if (kinds or {encoders[0].columns[index].kind}) == {Kind.TEXT} else np.float64))
+        inputs.append(
+            declared(name, object if (kinds or {encoders[0].columns[index].kind}) == {Kind.TEXT} else np.float64)
+        )
     return inputs
 
 
@@ -84,7 +86,11 @@ def _binned(add: Builder, encoder: Encoder, values: str) -> str:
         middle = add("Add", below, halves)
         below = add("Where", add("LessOrEqual", add("Gather", knots, middle), values), middle, below)
     low, high = (_Doubles(add, add("Gather", knots, at)) for at in (below, add("Add", below, np.array(1))))
-    fraction = add("Min", add("Max", ((_Doubles(add, values) - low) / (high - low)).name, np.array(0.0)), np.sign(counts, dtype=np.float64))
+    fraction = add(
+        "Min",
+        add("Max", ((_Doubles(add, values) - low) / (high - low)).name, np.array(0.0)),
+        np.sign(counts, dtype=np.float64),
+    )
     position = add("Add", add.cast(add("Sub", below, first), np.int64, np.float64), fraction)
     return add("Where", add("IsNaN", values), encoder.table["gap"].copy(), position)
 

@@ -26,7 +26,15 @@ REACH_TOLERANCE = 1e-6
 
 
 def examples(
-    model: Sequential, loss: Loss, X: Any, y: Any, weights: Any = None, *, network: Network | None = None, of: str = "", **reading: Any
+    model: Sequential,
+    loss: Loss,
+    X: Any,
+    y: Any,
+    weights: Any = None,
+    *,
+    network: Network | None = None,
+    of: str = "",
+    **reading: Any,
 ) -> tuple[Dataset, Network]:
     features, network = checked_features(model, X, f"{of}X", network, **reading)
     architecture, rows = network.architecture, features.shape[0]
@@ -39,12 +47,16 @@ def examples(
     return Dataset(features, targets, sample_weights(weights, f"{of}sample_weight", rows, architecture.dtype)), network
 
 
-def for_fit(model: Sequential, loss: Loss, X: Any, y: Any, options: Options, threads: int | None) -> tuple[Dataset, Dataset | None, Network]:
+def for_fit(
+    model: Sequential, loss: Loss, X: Any, y: Any, options: Options, threads: int | None
+) -> tuple[Dataset, Dataset | None, Network]:
     """All the rows, and the validation rows if they were given apart."""
     data, network = examples(model, loss, X, y, options.sample_weight, threads=threads, to_fit=True)
     data, held_out = data._replace(features=for_many_passes(data.features), targets=for_many_passes(data.targets)), None
     if options.validation is not None and options.fraction is None:
-        held_out, _ = examples(model, loss, *options.validation, network=network, of="validation ", threads=threads, to_fit=True)
+        held_out, _ = examples(
+            model, loss, *options.validation, network=network, of="validation ", threads=threads, to_fit=True
+        )
         if not network.architecture.encodes:
             check_names(column_names(options.validation[0]), column_names(X), "validation X")
         check_target_names(column_names(options.validation[1]), column_names(y), "validation y")
@@ -116,11 +128,13 @@ class Split:
         self._encoding = threading.Lock()
 
     def encoded(self, network: Network, seed: int, threads: int | None) -> tuple["Split", Network]:
-        """If the network's `Encode` is not fitted: these rows as it encodes them once it is, and the network for that."""
+        """Fits an `Encode` that awaits it. Returns these rows as that encodes them, and the network that has it."""
         if not network.awaits_encoder:
             return self, network
         if self._ranks.size > 1:
-            raise ValueError("Encode is fitted in one process: first fit a sample of the rows with epochs=0 and no comm")
+            raise ValueError(
+                "Encode is fitted in one process: first fit a sample of the rows with epochs=0 and no comm"
+            )
         layers, dtype = network.architecture.layers, network.architecture.dtype
         with self._encoding:
             if (key := (layers[0], dtype)) not in self._encoded:
@@ -133,7 +147,11 @@ class Split:
         encoder = Encoder.fitted(table, rows, layer.bins_for(len(rows)), threads)
         split.data = self.data._replace(features=encoder.positions(table, dtype, threads))
         if held_out := self.held_out:
-            own = split.data.features if held_out.features is table else encoder.positions(held_out.features, dtype, threads)
+            own = (
+                split.data.features
+                if held_out.features is table
+                else encoder.positions(held_out.features, dtype, threads)
+            )
             split.held_out = held_out._replace(features=own)
         split._encoded = {}  # or it would hold itself  # noqa: SLF001
         return split, encoder

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,20 +13,24 @@ from .progress import Progress
 from .run import TrainingRun, train
 
 
-class Planned(NamedTuple):
-    device: str
-    start: Callable[[Callable[..., None]], TrainingRun]  # takes the run's `show`
-    finish: Callable[[TrainingRun, int | None], Any]  # takes the threads that it may use
-
-
 class _Cancelled(Exception):
     pass
 
 
-def train_together(plans: Sequence[Planned], threads: int | None, progress: bool | None) -> list[Any]:
-    """What each `finish` gives. They start in order, so that with the longest first no core is left with a long one."""
-    results, bar = list[Any]([None] * len(plans)), Progress(len(plans), "fits", progress)
-    shares, epochs, lock, cancelled = np.zeros(len(plans)), [1] * len(plans), threading.Lock(), threading.Event()
+def train_together(
+    devices: Sequence[str],
+    begin: Callable[[int, Callable[..., None]], TrainingRun],
+    finish: Callable[[int, TrainingRun, int | None], Any],
+    threads: int | None,
+    progress: bool | None,
+) -> list[Any]:
+    """One run on each of `devices`, made by `begin(index, show)`. Returns each one's `finish(index, run, threads)`.
+
+    They begin in order, so that with the longest first no core is left with a long one at the end.
+    """
+    count, lock, cancelled = len(devices), threading.Lock(), threading.Event()
+    results, bar = list[Any]([None] * count), Progress(count, "fits", progress)
+    shares, epochs = np.zeros(count), [1] * count
 
     def show(index: int, epochs_done: float, **_: float) -> None:
         if cancelled.is_set():
@@ -37,7 +41,7 @@ def train_together(plans: Sequence[Planned], threads: int | None, progress: bool
                 bar.show(float(shares.sum()))
 
     def start(index: int) -> tuple[int, TrainingRun]:
-        run = plans[index].start(functools.partial(show, index))
+        run = begin(index, functools.partial(show, index))
         epochs[index] = run.options.epochs
         return index, run
 
@@ -45,11 +49,11 @@ def train_together(plans: Sequence[Planned], threads: int | None, progress: bool
         with contextlib.suppress(_Cancelled):
             train([run for _, run in started], threads)
             for index, run in started:
-                results[index] = plans[index].finish(run, threads)
+                results[index] = finish(index, run, threads)
                 show(index, epochs[index])
 
     with contextlib.closing(bar):
-        for device in dict.fromkeys(plan.device for plan in plans):
-            starts = [functools.partial(start, index) for index, plan in enumerate(plans) if plan.device == device]
+        for device in dict.fromkeys(devices):
+            starts = [functools.partial(start, index) for index in range(count) if devices[index] == device]
             backend_class(device).share_out(starts, complete, threads, cancelled.set)
     return results

@@ -1,10 +1,8 @@
 """Many fits on one copy of the data, handed to the backends together."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-import threading
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arguments import count, optional_count
-from .._backends import backend_class
 from .._backends.protocol import Dataset
 from .._data.device import DeviceFeatures
 from .._data.raw import RawTable, raw_table
@@ -27,9 +24,8 @@ from .._training import preparation
 from .._training.monitor import monitor_for
 from .._training.optimizer_state import OptimizerState
 from .._training.options import Options, Settings
-from .._training.progress import Progress
 from .._training.run import TrainingRun
-from .._training.together import Planned, train_together
+from .._training.together import train_together
 from ..history import History
 from ..losses import Loss
 from ..metrics import default_name
@@ -67,7 +63,9 @@ def restarted(trainer: Trainer, seed: int | None = None) -> Trainer:
         first = next(scope for scope in model.network.architecture.scopes if scope.declared)
         keeps_inputs = any(name.startswith(f"{first.name}.") for name in frozen)  # they must stay what they were
         encoder = model.network.encoder if keeps_inputs else None
-        fresh.network = network = Network.of(model.layers, model.network.inputs, model.dtype, encoder).initialize(fresh.seed)
+        fresh.network = network = Network.of(model.layers, model.network.inputs, model.dtype, encoder).initialize(
+            fresh.seed
+        )
         fill(network.arrays, frozen)
         if keeps_inputs:
             network.columns = model.network.columns
@@ -106,7 +104,14 @@ class _Recipe(NamedTuple):
 
 class Study:
     def __init__(
-        self, templates: Sequence[Trainer], X: Any, y: Any, options: dict[str, Any], threads: int | None, scoring: Any = None, ranks: Ranks = ALONE
+        self,
+        templates: Sequence[Trainer],
+        X: Any,
+        y: Any,
+        options: dict[str, Any],
+        threads: int | None,
+        scoring: Any = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         encodes, *others = {any(layer.encodes for layer in template.model.layers) for template in templates}
         if others:
@@ -128,7 +133,9 @@ class Study:
         self._bound = functools.cache(lambda reading: reading[0].bound(reading[1], self._datasets[reading].targets))
         self.recipe = functools.cache(self._recipe)
         self._start = functools.lru_cache(KEPT_STARTS)(lambda template: built(template.model, self._X.shape[1]))
-        self._split = functools.lru_cache(min(256, 1 + KEPT_SPLIT_ROWS // (rows * self._X.shape[1] if encodes else rows)))(self._new_split)
+        self._split = functools.lru_cache(
+            min(256, 1 + KEPT_SPLIT_ROWS // (rows * self._X.shape[1] if encodes else rows))
+        )(self._new_split)
 
     def metrics(self, template: Trainer) -> tuple[str, ...]:
         """The scores' names. Where the outputs are not predictions of y, the default is minus the loss."""
@@ -162,11 +169,13 @@ class Study:
         return [outcomes[index] for index in range(len(fits))]
 
     def run_here(self, fits: Sequence[Fit], progress: bool | None) -> list[Outcome]:
-        plans = [
-            Planned(fit.template.device, functools.partial(self._started, fit), functools.partial(self._outcome, fit))
-            for fit in fits
-        ]
-        return train_together(plans, self._threads or fits[0].template.threads or self._cores, progress)
+        return train_together(
+            [fit.template.device for fit in fits],
+            lambda index, show: self._started(fits[index], show),
+            lambda index, run, threads: self._outcome(fits[index], run, threads),
+            self._threads or fits[0].template.threads or self._cores,
+            progress,
+        )
 
     def _recipe(self, template: Trainer) -> _Recipe:
         """The data are checked once for each way of reading them, however many candidates there are."""
@@ -184,7 +193,9 @@ class Study:
         preparation.check_trainable(architecture, rows)
         check_names(self._columns[0], network.columns, "X")
         if reading not in self._datasets:
-            data, _ = preparation.examples(model, loss, self._X, self._y, self.options.sample_weight, network=network, to_fit=True)
+            data, _ = preparation.examples(
+                model, loss, self._X, self._y, self.options.sample_weight, network=network, to_fit=True
+            )
             self._datasets[reading] = data._replace(targets=for_many_passes(data.targets))
         loss = self._bound(reading)
         cost = architecture.layout.size * (1 + 10 / (template.batch_size or rows))

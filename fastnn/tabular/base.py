@@ -13,7 +13,6 @@ from .._arguments import choice, optional_count
 from .._backends import backend_class
 from .._backends.protocol import Dataset
 from .._data.raw import RawTable, raw_table
-from .._data.tables import is_frame
 from .._encoder import Encoder
 from .._exports import Exported
 from .._files import storage
@@ -23,7 +22,6 @@ from .._summary import columns_table
 from ..model import Sequential
 from . import recipe
 from .training import DTYPE, Problem
-
 
 
 class BaseTabular(Saved, Exported, BaseEstimator):
@@ -76,17 +74,19 @@ class BaseTabular(Saved, Exported, BaseEstimator):
     def _problem(self, data: Dataset, seed: int) -> Problem:
         """On the dataset's rows, which have weight."""
         rows = data.row_numbers
-        encoder = Encoder.fitted(data.features, rows, recipe.bins_for(self.effort, len(rows)), self.threads)
+        encoder = Encoder.fitted(
+            data.features, rows, recipe.bins_for(self.effort, len(rows), data.features.shape[1]), self.threads
+        )
         weights = None if data.weights is None else data.weights / data.weights[rows].mean(dtype=np.float64)
         data = data._replace(features=encoder.positions(data.features, DTYPE, self.threads), weights=weights)
         return Problem(encoder, data, seed, self.device, self.threads)
 
     def _adopt(self, members: list[Network], **attributes: Any) -> Self:
         encoder: Any = members[0].encoder
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if encoder.named and encoder.names != tuple(map(str, range(len(encoder.names)))):
             self.feature_names_in_ = np.array(encoder.names, object)
-        vars(self).update(attributes, n_features_in_=len(encoder.columns), _members=members)
+        self.__dict__.update(attributes, n_features_in_=len(encoder.columns), _members=members)
         return self
 
     def _positions(self, X: Any) -> np.ndarray:
@@ -118,7 +118,7 @@ class BaseTabular(Saved, Exported, BaseEstimator):
         return kept
 
     def _restore(self, kept: Mapping[str, Any]) -> None:
-        vars(self).update(kept["others"], **{name: kept["parameters"][name] for name in self._get_param_names()})
+        self.__dict__.update(kept["others"], **{name: kept["parameters"][name] for name in self._get_param_names()})
         if (fitted := kept["fitted"]) is not None:
             network = functools.partial(restored, Encoder.described(fitted["encoder"]))
             members = list(map(network, fitted["members"]))

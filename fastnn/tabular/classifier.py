@@ -68,7 +68,9 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
             return self.class_weight
         positions = {label: position for position, label in enumerate(classes.tolist())}
         # A fold may lack a class, so only a key that leaves some class without one is taken for a mistake.
-        if (unknown := [label for label in self.class_weight if label not in positions]) and positions.keys() - self.class_weight:
+        if (
+            unknown := [label for label in self.class_weight if label not in positions]
+        ) and positions.keys() - self.class_weight:
             raise ValueError(f"class_weight names {unknown[0]!r}, which is not among the labels of y")
         return {positions[label]: weight for label, weight in self.class_weight.items() if label in positions}
 
@@ -77,7 +79,9 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
 
     def _plain_parameters(self) -> dict[str, Any]:
         by_class = self._by_position(self.classes_)
-        by_class = [[position, float(x)] for position, x in by_class.items()] if isinstance(by_class, dict) else by_class
+        by_class = (
+            [[position, float(x)] for position, x in by_class.items()] if isinstance(by_class, dict) else by_class
+        )
         return super()._plain_parameters() | {"class_weight": by_class}
 
     def _describe_fit(self) -> dict[str, Any]:

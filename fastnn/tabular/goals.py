@@ -1,4 +1,4 @@
-"""What a network learns of y. Networks that learn a number in different ways make different errors, which average out."""
+"""What a network learns of y. Those that learn a number in different ways make errors that average out."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Goal(NamedTuple):
     constant: np.ndarray  # the last layer's bias that gives the best constant prediction
     scaling: Statistics | None = None  # from its outputs to y
     values: np.ndarray | None = None  # (outputs, 1): what each stands for, if they are probabilities of numbers
+    varies: np.ndarray | bool = True  # whether each output's target does
 
     def constant_loss(self, rows: np.ndarray, weights: np.ndarray | None) -> float:
         """For `classes` and `mean`."""
@@ -40,7 +41,7 @@ def mean(data: Dataset) -> Goal:
     targets, weights = data.chosen()
     if weights is not None:
         scaling = scaling._replace(offset=summary.mean + np.average(targets - summary.mean, 0, weights))
-    return Goal(data.targets, NAMED["mse"], np.zeros(width), scaling)
+    return Goal(data.targets, NAMED["mse"], np.zeros(width), scaling, varies=summary.varies)
 
 
 def product(data: Dataset, plain: Goal) -> Goal:

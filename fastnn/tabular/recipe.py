@@ -4,7 +4,6 @@ Each setting is a power law. The constants were fitted by a random search on 36 
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from .training import Member, Problem
 USUAL_ROWS, USUAL_CELLS, USUAL_NOISE = 8000, 16, 0.5
 PILOT_ROWS, LEAST_PILOT_ROWS, LEAST_NOISE = 6000, 16, 0.07
 TRIAL_ROWS, LEAST_TRIAL_ROWS = 12_000, 1000  # on which the goals are compared
+ROOMY_COLUMNS = 96
 LANES = 16  # widths are multiples of this
 
 
@@ -35,15 +35,16 @@ EFFORTS = {"fast": Effort(2, 42), "thorough": Effort(8, 65, 1.25, 1.5, 4.0, 1.0)
 GOAL_FACTORS = {"mse": (1.0, 1.0, 0.85), "cross_entropy": (0.8, 0.8, 0.55), "poisson": (1.1, 1.3, 0.4)}
 
 
-def bins_for(effort: str, rows: int) -> int:
+def bins_for(effort: str, rows: int, columns: int) -> int:
     usual = EFFORTS[effort].bins
-    return round(np.clip(usual * (rows / USUAL_ROWS) ** 0.33, 8, 3 * usual))
+    most = usual * np.clip(ROOMY_COLUMNS / columns, 0.4, 3)  # so that a wide table's weights stay in the cache
+    return round(np.clip(usual * (rows / USUAL_ROWS) ** 0.33, 8, most))
 
 
 def members_for(name: str, problem: Problem, plain: Goal) -> list[Member]:
     """`plain` is the classes, or the mean."""
     effort, noise, chosen = EFFORTS[name], _unexplained(problem, plain), [plain]
-    if plain.scaling and plain.constant_loss(problem.data.row_numbers, None) > 1e-6:
+    if plain.scaling and np.all(plain.varies):
         chosen += [goals.histogram(problem.data, plain)] if len(plain.constant) == 1 else []
         if effort.members > 2:
             chosen = _best_mixture(problem, [*chosen, goals.product(problem.data, plain)], noise, effort.members)
@@ -73,7 +74,7 @@ def _unexplained(problem: Problem, goal: Goal) -> float:
     return float(np.clip(loss / (constant + 1e-30), LEAST_NOISE, 1))
 
 
-def _best_mixture(problem: Problem, candidates: Sequence[Goal], noise: float, count: int) -> Sequence[Goal]:
+def _best_mixture(problem: Problem, candidates: list[Goal], noise: float, count: int) -> list[Goal]:
     """So many goals, with each at least once, by the held-out error of a trial network for each."""
     if problem.data.rows < LEAST_TRIAL_ROWS:
         return candidates

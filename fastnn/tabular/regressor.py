@@ -8,12 +8,9 @@ from sklearn.base import RegressorMixin
 
 from .._arguments import number
 from .._backends.protocol import Dataset
-from .._data.columns import summarize
 from .._data.tables import column_names, for_many_passes, real_array
 from .._data.targets import sample_weights
 from .._network import check_arrays
-from ..losses import NAMED
-from ..scalers import Statistics
 from . import goals, intervals, recipe
 from .base import BaseTabular, described
 from .training import DTYPE
@@ -76,14 +73,19 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         networks, positions = self._networks(), self._positions(X)
         if self._intervals is None:
             raise ValueError("predict_interval needs a model that was fitted with a coverage, such as coverage=0.9")
-        bounds = self._intervals.around(self._mean(networks, positions), self._mean([self._intervals.spread], positions))
+        bounds = self._intervals.around(
+            self._mean(networks, positions), self._mean([self._intervals.spread], positions)
+        )
         return bounds[:, 0] if bounds.shape[1] == 1 else bounds
 
     def _plain_parameters(self) -> dict[str, Any]:
         return super()._plain_parameters() | {"coverage": self.coverage and float(self.coverage)}
 
     def _describe_fit(self) -> dict[str, Any]:
-        bounds = self._intervals and {"spread": described(self._intervals.spread), "multiples": self._intervals.multiples}
+        bounds = self._intervals and {
+            "spread": described(self._intervals.spread),
+            "multiples": self._intervals.multiples,
+        }
         return {"intervals": bounds, "is_flat": self._is_flat}
 
     def _restore_fit(self, fitted: Mapping[str, Any], outputs: int, network: Any) -> dict[str, Any]:

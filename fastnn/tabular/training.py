@@ -1,6 +1,5 @@
 """Networks that share one encoded table, trained side by side."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from .._network import Network
 from .._training.optimizer_state import OptimizerState
 from .._training.options import Options, Settings
 from .._training.run import TrainingRun
-from .._training.together import Planned, train_together
+from .._training.together import train_together
 from ..layers import Dense, Dropout, Encode
 from ..optimizers import Adam
 from ..scalers import TargetScale
@@ -51,16 +50,15 @@ class Problem(NamedTuple):
     def trained(self, members: Sequence[Member], finish: Callable[[Network], Any] | None = None) -> list[Any]:
         """Each member's network as it is to predict; or what `finish` makes of the one that trained."""
 
-        def finished(goal: Goal, run: TrainingRun, threads: int | None) -> Any:
+        def started(index: int, show: Any) -> TrainingRun:
+            return self._started(members[index], self.seed + index, show)
+
+        def finished(index: int, run: TrainingRun, threads: int | None) -> Any:
             if run.divergence:
                 raise run.error()
-            return finish(run.state.network) if finish else _for_prediction(run.state.network, goal)
+            return finish(run.state.network) if finish else _for_prediction(run.state.network, members[index].goal)
 
-        plans = [
-            Planned(self.device, functools.partial(self._started, member, seed), functools.partial(finished, member.goal))
-            for seed, member in enumerate(members, self.seed)
-        ]
-        return train_together(plans, self.threads, None)
+        return train_together([self.device] * len(members), started, finished, self.threads, None)
 
     def loss(self, network: Network, goal: Goal) -> float:
         session = network.backend(self.device).open(network.scaled(self.data._replace(targets=goal.targets)))
@@ -74,7 +72,7 @@ class Problem(NamedTuple):
             rise, fall = (step + 1) / (WARM_SHARE * steps), (1 - step / steps) / (1 - WARM_SHARE)
             return member.rate * np.minimum(np.minimum(rise, fall**DECAY_POWER), 1)
 
-        rule = Adam(0, *BETAS, weight_decay=min(member.decay / steps, MOST_DECAY) / member.rate).rule()
+        rule = Adam(0, *BETAS).rule()._replace(weight_decay=min(member.decay / steps, MOST_DECAY) / member.rate)
         settings = Settings(goal.loss.objective(len(goal.constant)), rule, rate, member.batch_rows, True)
         state, data = OptimizerState.begun(network, seed), network.scaled(self.data._replace(targets=goal.targets))
         return TrainingRun(state, data, None, lambda: settings, Options(epochs=member.epochs), self.device, show=show)
@@ -93,6 +91,7 @@ class Problem(NamedTuple):
         network = Network.of(layers, len(self.encoder.columns), DTYPE, self.encoder).initialize(seed)
         for position, gain in zip((1, 3, 5), GAINS, strict=True):
             network.arrays[f"{position}.weights"] *= gain
+        network.arrays["5.weights"] *= goal.varies  # so that a constant is met exactly
         network.arrays["5.bias"][...] = goal.constant
         network.set_statistics({"targets": goal.scaling} if goal.scaling and network.architecture.scalers else {})
         return network

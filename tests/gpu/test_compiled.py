@@ -24,6 +24,7 @@ from fastnn_kernels.cuda.state import StateLayout
 from fastnn_kernels.cuda.tuning import GpuTuning, Limits
 from fastnn_kernels.graph import steps
 from fastnn_kernels.staging import Variable, span
+from raw_cases import ragged
 
 GPUS = {75: Limits(40, 64 << 10), 80: Limits(108, 163 << 10), 90: Limits(132, 227 << 10)}  # T4, A100 and H100
 each_gpu = pytest.mark.parametrize("capability", GPUS)
@@ -32,6 +33,8 @@ each_gpu = pytest.mark.parametrize("capability", GPUS)
 def kernels_of(layers, inputs, batch, capability, loss="cross_entropy", rule=None, dtype="float32"):
     """Those that would train it with validation, by either method, and predict."""
     trainer = fastnn.Trainer(fastnn.Sequential(layers, dtype=dtype), loss, "sgd")
+    if layers[0].encodes:
+        trainer.fit(ragged(300, inputs), np.zeros(300, int), epochs=0)
     architecture, labels = built(trainer.model, inputs).architecture, loss == "cross_entropy"
     bound = loss_of(trainer).bound(outputs := architecture.outputs, np.zeros((1, outputs + 1)))
     objective, rule = bound.objective(outputs), RuleShape.of(rule or Adam().rule())
@@ -91,6 +94,13 @@ def test_a_drawn_network(seed, capability):
         ptx = checked_ptx(kernel, capability)
         # A whole fit's kernel also decides when to stop, and that is in float64, as a gradient's norm is.
         assert dtype == "float64" or rule.clip_norm or kernel.name == "whole_fit" or not computes_in_float64(ptx)
+
+
+@each_gpu
+@pytest.mark.parametrize(("columns", "units"), [(5, 18), (40, 64)])
+def test_an_encoded_table(columns, units, capability):
+    for kernel in kernels_of([fastnn.Encode(), *perceptron(units, 32, 3)], columns, 100, capability):
+        assert not computes_in_float64(checked_ptx(kernel, capability)) or kernel.name == "whole_fit"
 
 
 @pytest.mark.parametrize("seed", range(6))

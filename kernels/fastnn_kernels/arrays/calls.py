@@ -57,12 +57,18 @@ def matmul(
     x: Any, weights: Any, bias: Any = None, *, relu: bool = False, out: Any = None, threads: int | None = None
 ) -> np.ndarray:
     """x @ weights + bias, for shapes (rows, inputs), (inputs, units) and (units,); rectified if `relu`."""
-    if type(x) is type(weights) is ndarray and (dtype := x.dtype) is weights.dtype and (threads is None or threads == 1):
+    if (
+        type(x) is type(weights) is ndarray
+        and (dtype := x.dtype) is weights.dtype
+        and (threads is None or threads == 1)
+    ):
         try:
             addend = NO_BIAS[dtype] if bias is None else bias
             result = empty((len(x), weights.shape[1]), dtype) if out is None else out
             plain = type(addend) is type(result) is ndarray and (bias is None or (dtype in NO_BIAS and len(bias)))
-            if plain and _product(dtype)(x, weights, addend, relu, result, spare(), sys.maxsize if threads else TEAM_WORK):
+            if plain and _product(dtype)(
+                x, weights, addend, relu, result, spare(), sys.maxsize if threads else TEAM_WORK
+            ):
                 return result
         except (LookupError, TypeError):
             pass
@@ -83,7 +89,9 @@ def matmul(
     def multiply(index: int) -> None:
         part = slice(cuts[index], cuts[index + 1])
         top, left = (part, slice(None)) if rows >= units else (slice(None), part)
-        done = _product(dtype)(x[top], weights[:, left], addend[left], bool(relu), result[top, left], spare(), sys.maxsize)
+        done = _product(dtype)(
+            x[top], weights[:, left], addend[left], bool(relu), result[top, left], spare(), sys.maxsize
+        )
         assert done
 
     mapped(multiply, range(count), team)
@@ -93,8 +101,10 @@ def matmul(
 def activation(
     name: str, z: Any, *, slope: float | None = None, out: Any = None, threads: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """An elementwise activation's value and derivative at each of `z`. "leaky_relu" takes `slope`, and `out` is a pair."""
-    setting = 0.0 if slope is None and ACTIVATION_NAMES.get(name) == () else _setting(name, ACTIVATION_NAMES, slope=slope)
+    """An elementwise activation's value and derivative at each of `z`. `slope` is for "leaky_relu"."""
+    setting = (
+        0.0 if slope is None and ACTIVATION_NAMES.get(name) == () else _setting(name, ACTIVATION_NAMES, slope=slope)
+    )
     if type(z) is ndarray and (dtype := z.dtype) in NO_BIAS and 0 < z.size <= TEAM_ELEMENTS and out is None:
         value, derivative = empty(shape := z.shape, dtype), empty(shape, dtype)
         if (threads is None or threads == 1) and z.flags.aligned:
@@ -124,15 +134,21 @@ def loss_and_gradient(
     if plain and len(shape := outputs.shape) == 2 and shape == targets.shape and 0 < outputs.size <= TEAM_ELEMENTS:
         gradient = empty(shape, dtype)
         if out is None and (threads is None or threads == 1) and outputs.flags.aligned and targets.flags.aligned:
-            loss: Any = _loss(name, dtype)(outputs.ravel(), targets.ravel(), shape[1], setting, 1 / shape[0], gradient.ravel())
+            loss: Any = _loss(name, dtype)(
+                outputs.ravel(), targets.ravel(), shape[1], setting, 1 / shape[0], gradient.ravel()
+            )
             return loss, gradient
 
     dtype, (outputs, targets) = _converted(outputs=outputs, targets=targets)
     if outputs.ndim != 2 or outputs.shape != targets.shape:
-        raise ValueError(f"outputs and targets must have one shape (rows, units), not {outputs.shape} and {targets.shape}")
+        raise ValueError(
+            f"outputs and targets must have one shape (rows, units), not {outputs.shape} and {targets.shape}"
+        )
     gradient, (rows, units) = _room("out", out, outputs.shape, dtype, outputs, targets), outputs.shape
     run, (ours, theirs, slopes) = _loss(name, dtype), map(np.ravel, (outputs, targets, gradient))
-    shares = _in_blocks(lambda part: run(ours[part], theirs[part], units, setting, 1 / rows, slopes[part]), ours.size, units, threads)
+    shares = _in_blocks(
+        lambda part: run(ours[part], theirs[part], units, setting, 1 / rows, slopes[part]), ours.size, units, threads
+    )
     return sum(shares), _delivered(gradient, out)
 
 
@@ -152,7 +168,7 @@ def sgd_update(weights: np.ndarray, gradient: Any, learning_rate: float, *, thre
         raise ValueError(f"gradient has shape {gradient.shape}, but weights has shape {weights.shape}")
     weights, gradient = (weights.T, gradient.T) if weights.flags.fnc else (weights, gradient)
     slopes = gradient.astype(weights.dtype, copy=np.may_share_memory(gradient, weights)).ravel()
-    run, flat = _descend(weights.dtype), (updated := np.require(weights, None, "CAE")).ravel()
+    run, flat = _descend(weights.dtype), (updated := np.require(weights, None, ["C", "A", "E"])).ravel()
     _in_blocks(lambda part: run(flat[part], slopes[part], rate), flat.size, 1, threads)
     if not weights.flags.carray:
         weights[...] = updated
@@ -191,7 +207,7 @@ def _delivered(result: np.ndarray, out: Any) -> np.ndarray:
 def _team(threads: Any, most: int) -> int:
     if not (threads is None or (isinstance(threads, Integral) and int(threads) > 0)):
         raise ValueError(f"threads must be None or an integer of 1 or more, not {threads!r}")
-    return min(most, threads or available_threads()) if most > 1 else 1
+    return min(most, int(threads or 0) or available_threads()) if most > 1 else 1
 
 
 def _in_blocks(run: Callable[[slice], Any], size: int, granule: int, threads: int | None) -> list[Any]:

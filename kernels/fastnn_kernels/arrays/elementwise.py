@@ -14,14 +14,16 @@ from ..expressions.activations import BUILT_IN, built_in
 from ..expressions.evaluation import Elementwise
 from ..formulas import Formula, configured, elementary, losses, operand_names, setting_names, updates
 from ..formulas.activations import ACTIVATIONS
-from ..staging import Pointer, Value, Variable, constant, kernel, span, stack_array, when
+from ..staging import Pointer, Value, Variable, kernel, span, stack_array
 from .product import overlap
 
 # Each name's settings.
 ACTIVATION_NAMES = {
     name: setting_names(formula) for name, formula in ACTIVATIONS.items() if "noise" not in operand_names(formula)
 } | dict.fromkeys(BUILT_IN, ())
-LOSS_NAMES = {name: setting_names(formula) for name, formula in losses.ELEMENTWISE_LOSSES.items()} | {"cross_entropy": ()}
+LOSS_NAMES = {name: setting_names(formula) for name, formula in losses.ELEMENTWISE_LOSSES.items()} | {
+    "cross_entropy": ()
+}
 
 
 def _named(name: str, *functions: Any) -> None:
@@ -75,13 +77,15 @@ def _elementwise_loss(formula: Formula, count: Value, arrays: tuple[Pointer, ...
 def _cross_entropy(rows: Value, columns: Value, arrays: tuple[Pointer, ...], per_row: Any) -> Any:
     logits, targets, gradient = (Ragged(array, columns, columns) for array in arrays)
     total, log_totals = Variable(logits.splat(0).astype(np.float64)), stack_array(logits.lanes, logits.dtype)
-    for group in exponentiated(rows, columns, logits, gradient):  # type: ignore[arg-type]
+    for group in exponentiated(rows, columns, logits, gradient):
         log_totals[0] = elementary.log(group.totals.load(0, logits.lanes))
         for member in span(group.rows):
             row, inverse = group.first + member, 1 / group.totals[member]
             for column in logits.vectors(columns):
                 logarithm = logits.load(row, column) - group.tops[member] - log_totals[member]
-                loss, slope = losses.cross_entropy(logarithm, gradient.load(row, column) * inverse, targets.load(row, column))
+                loss, slope = losses.cross_entropy(
+                    logarithm, gradient.load(row, column) * inverse, targets.load(row, column)
+                )
                 total.value += loss.astype(np.float64)
                 gradient.store(row, column, slope * per_row)
     return total.value.reduce()

@@ -26,8 +26,10 @@ def _is_absent(argument: Any) -> bool:
 def _require_reals(*arrays: Any, dimensions: int | None = None) -> None:
     given = [array for array in arrays if not _is_absent(array)]
     alike = all(isinstance(array, types.Array) and array.dtype == given[0].dtype for array in given)
-    if not (alike and given[0].dtype in (types.float32, types.float64) and given[0].ndim == (dimensions or given[0].ndim)):
-        raise TypingError(f"in compiled code the arrays must be all float32 or all float64, with the documented dimensions, not {given}")
+    if not (
+        alike and given[0].dtype in (types.float32, types.float64) and given[0].ndim == (dimensions or given[0].ndim)
+    ):
+        raise TypingError(f"here the arrays must be all float32 or all float64, of the right dimensions, not {given}")
 
 
 def _literal(name: Any, known: Mapping[str, tuple[str, ...]], setting: Any) -> str:

@@ -15,7 +15,6 @@ from ..cpu.tuning import DEPTH_BLOCK, PACKED_BYTES, TUNING
 
 RECTIFY, VECTOR_BYTES = int(Finish.RECTIFY), TUNING.vector_bytes
 LEAST_DOT_DEPTH = 24
-STREAMED_ROWS, STREAMED_BYTES, STREAMED_DEPTH = 2, 2048, 8
 SWAPPED_ROWS = 2048  # of a narrow result that is made as its transpose, at a time
 
 
@@ -24,22 +23,25 @@ def _by_tiles(
     rows: int, columns: int, depth: int, left: Strided, right: Matrix, transposed: bool, end: Epilogue, spare: Any
 ) -> None:
     whole = columns & -(VECTOR_BYTES // item_bytes(spare))
-    # A few rows reuse nothing, so long rows of weights are read from end to end, a few at a time.
-    streams = rows <= STREAMED_ROWS and not transposed and right.stride * item_bytes(spare) >= STREAMED_BYTES
-    for k in range(0, depth, STREAMED_DEPTH if streams else depth):
-        part = min(STREAMED_DEPTH, depth - k) if streams else depth
-        factor = Strided(shift(left.data, k * left.column_step), left.row_step, left.column_step)
-        so_far = Epilogue(end.result, end.result if k else end.addend, end.finish if k + part == depth else NOTHING, end.slopes)
-        multiply(rows, whole, part, factor, corner(right, k, 0), transposed, so_far, 0, spare)
+    multiply(rows, whole, depth, left, right, transposed, end, 0, spare)
     rest = columns - whole
     if rest:
         result = Ragged(shift(end.result.data, whole), end.result.stride, rest)
         addend = Ragged(shift(end.addend.data, whole * exists(end.addend)), end.addend.stride, rest)
         for k in range(0, depth, DEPTH_BLOCK):
             part = min(DEPTH_BLOCK, depth - k)
-            panels = as_panels(0, rest, part, corner(right, whole, k) if transposed else corner(right, k, whole), transposed, spare)
+            panels = as_panels(
+                0, rest, part, corner(right, whole, k) if transposed else corner(right, k, whole), transposed, spare
+            )
             factor = Strided(shift(left.data, k * left.column_step), left.row_step, left.column_step)
-            by_floats(rows, rest, part, factor, panels, Epilogue(result, addend, end.finish if k + part == depth else NOTHING, end.slopes))
+            by_floats(
+                rows,
+                rest,
+                part,
+                factor,
+                panels,
+                Epilogue(result, addend, end.finish if k + part == depth else NOTHING, end.slopes),
+            )
             addend = result
 
 
@@ -66,7 +68,7 @@ def overlap(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def product(x: Any, weights: Any, bias: Any, relu: bool, out: Any, room: int, most_work: int) -> bool:
-    """False, with nothing done, unless the shapes agree and each array lies by rows or by columns. `bias` may be empty."""
+    """False, with nothing done, unless the shapes agree and each array lies by rows or by columns."""
     (rows, depth), columns = x.shape, weights.shape[1]
     left, right, result = _strided(x), _strided(weights), _strided(out)
     if len(weights) != depth or out.shape != (rows, columns) or len(bias) not in (0, columns):
@@ -101,10 +103,17 @@ def product(x: Any, weights: Any, bias: Any, relu: bool, out: Any, room: int, mo
     swaps = narrow and left.column_step != 1 and rows > FEW_ROWS
     for top in range(0, rows, SWAPPED_ROWS if swaps else rows):
         count, transposed = min(SWAPPED_ROWS, rows - top), right.column_step != 1
-        sizes, factor, other = (rows, columns), left, Matrix(right.data, right.column_step if transposed else right.row_step)
+        sizes, factor, other = (
+            (rows, columns),
+            left,
+            Matrix(right.data, right.column_step if transposed else right.row_step),
+        )
         if swaps:
             sizes, factor, transposed = (columns, count), Strided(right.data, right.column_step, right.row_step), False
-            other, end = Matrix(shift(left.data, top), left.column_step), Epilogue(Matrix(spare, count), none, np.int64(NOTHING), none)
+            other, end = (
+                Matrix(shift(left.data, top), left.column_step),
+                Epilogue(Matrix(spare, count), none, np.int64(NOTHING), none),
+            )
         _by_tiles(sizes[0], sizes[1], depth, factor, other, transposed, end, spare)
         for row in range(count * swaps):
             for column in range(columns):

@@ -71,7 +71,9 @@ def position(value: float, knots: np.ndarray, first: int, count: int, gap: float
 
 
 @on_arrays
-def place(sources: np.ndarray, ramps: np.ndarray, knots: np.ndarray, positions: np.ndarray, top: int, left: int) -> None:
+def place(
+    sources: np.ndarray, ramps: np.ndarray, knots: np.ndarray, positions: np.ndarray, top: int, left: int
+) -> None:
     """Fills the part of `positions` from (top, left) on. `sources` has a row for each column of numbers."""
     for start in range(0, sources.shape[1], TILE_ROWS):
         for cell in range(len(ramps)):

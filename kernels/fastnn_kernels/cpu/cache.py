@@ -23,6 +23,7 @@ from .. import cache_files
 from ..digest import UNKNOWN, compiler_settings, source_digest
 
 BESIDE_SOURCE = Path(__file__).with_name("__pycache__")
+CHANGED_HOOK = (AttributeError, TypeError)  # in another version of Numba, which then compiles in each process
 
 
 class Cache(NullCache):
@@ -32,13 +33,17 @@ class Cache(NullCache):
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         for path in self._paths(signature, target_context.codegen()):
             if (payload := cache_files.read(path)) is not None:
-                target_context.refresh()
-                return CompileResult._rebuild(target_context, *pickle.loads(payload))
+                with contextlib.suppress(*CHANGED_HOOK):
+                    target_context.refresh()
+                    return CompileResult._rebuild(target_context, *pickle.loads(payload))
         _announce()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        payload = serialize.dumps(compiled._reduce())
+        try:
+            payload = serialize.dumps(compiled._reduce())
+        except CHANGED_HOOK:
+            return
         for path in self._paths(signature, compiled.codegen):
             with contextlib.suppress(OSError):  # and if nowhere is writable, each process compiles
                 cache_files.write(path, payload)

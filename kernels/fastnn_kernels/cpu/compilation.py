@@ -1,5 +1,6 @@
 """The ways a function is compiled. The CPU's use of Numba's private API is here and in `cache.py`."""
 
+import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -46,10 +47,24 @@ class _FragmentCompiler(Compiler):
         super().__init__(typing_context, target_context, _Fragment(target_context.codegen(), "fragment"), *rest)
 
 
+def _hooks_are_as_known() -> bool:
+    hooks = ("_optimize_functions", "_optimize_final_module", "_finalize_final_module", "get_pointer_to_function")
+    pairs = [(getattr(JITCodeLibrary, name, None), getattr(_Fragment, name)) for name in hooks]
+    same = all(theirs and len(_parameters(theirs)) == len(_parameters(ours)) for theirs, ours in pairs)
+    return same and _parameters(Compiler)[:3] == ["typingctx", "targetctx", "library"]
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+# Under a Numba whose hooks differ, each function is compiled in full, which only takes longer.
+_LINK_ONLY = {"pipeline_class": _FragmentCompiler} if _hooks_are_as_known() else {}
+
+
 def inner(function: Function) -> Function:
     """For a function that only compiled code calls."""
-    options = {"no_cpython_wrapper": True, "forceinline": True, "pipeline_class": _FragmentCompiler}
-    return register_jitable(**_OPTIONS, **options)(function)
+    return register_jitable(**_OPTIONS, no_cpython_wrapper=True, forceinline=True, **_LINK_ONLY)(function)
 
 
 def entry(function: Callable[..., Any]) -> Any:

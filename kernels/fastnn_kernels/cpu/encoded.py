@@ -1,17 +1,17 @@
 """A first layer whose input is an encoded table. `graph/encoding.py` has the idea."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..graph.encoding import Encoding
 from ..running_sums import between, emit_running_sums
-from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, loop_while, span, when
+from ..staging import Pointer, Value, Variable, cases, either, kernel, span, when
 from .job import Chunk
 from .matrix import Matrix, Operands, Strip, strips
 from .schedule.instructions import Finish, Instruction
 from .tile import Epilogue, finished
+from .tuning import TABLE_BYTES
 
 
 def packed_encoding(encoding: Encoding, dtype: np.dtype) -> np.ndarray:
@@ -53,19 +53,25 @@ def running_sums(op: Instruction, first_cell: Value, stop_cell: Value, weights: 
 def encoded_product(op: Instruction, rows: Value, positions: Matrix, table: Matrix, end: Epilogue) -> None:
     starts = Pointer.at(op.encoding, np.int64)
     for strip in strips(op.columns, table, 4, 2, 1):
-        for row in span(rows):
-            total = Variable(strip.zero)
-            for is_ramp, first, stop in ((True, 0, op.position), (False, op.position, op.depth)):
-                for cell in span(stop, start=first):
-                    whole = (position := positions.row(row)[cell]).astype(np.int64)
-                    term = strip.load(table, below := starts[cell] + cell + whole)
-                    if is_ramp:
-                        term = between(term, strip.load(table, below + 1), position - whole.astype(table.dtype))
-                    total.value += term
-            with when(end.addend.exists):
-                total.value += strip.load(end.addend, 0)
-            for finish in cases(end.finish, Finish):
-                strip.store(end.result, row, finished(finish, total.value, end.slopes.row(row) + strip.column))
+        # All the rows go through a group of cells whose part of the table stays in the cache, then the next.
+        group = np.maximum(1, op.depth * (TABLE_BYTES // (strip.zero.lanes * table.dtype.itemsize)) // starts[op.depth])
+        for first in span(op.depth, group):
+            stop = np.minimum(first + group, op.depth)
+            for row in span(rows):
+                total, middle = Variable(strip.zero), np.minimum(np.maximum(op.position, first), stop)
+                with when(first > 0):
+                    total.value = strip.load(end.result, row)
+                for is_ramp, low, high in ((True, first, middle), (False, middle, stop)):
+                    for cell in span(high, start=low):
+                        whole = (position := positions.row(row)[cell]).astype(np.int64)
+                        term = strip.load(table, below := starts[cell] + cell + whole)
+                        if is_ramp:
+                            term = between(term, strip.load(table, below + 1), position - whole.astype(table.dtype))
+                        total.value += term
+                with when(end.addend.exists & (stop == op.depth)):
+                    total.value += strip.load(end.addend, 0)
+                for finish in cases(np.where(stop == op.depth, end.finish, 0), Finish):
+                    strip.store(end.result, row, finished(finish, total.value, end.slopes.row(row) + strip.column))
 
 
 @kernel(shared=True)

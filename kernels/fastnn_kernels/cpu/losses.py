@@ -69,10 +69,16 @@ def _cross_entropy_across(job: Job, op: Instruction, chunk: Chunk, logits: Matri
             position = chunk.position + group.first + lane
             labels[lane], weights[lane] = _label(job, position).astype(dtype), row_weight(job, op, position)
         label, weight, total = labels.load(0, lanes), weights.load(0, lanes), Variable(logits.splat(0))
-        log_total, inverse, share = elementary.log(group.total), 1 / group.total, weight / chunk.batch_rows.astype(dtype)
+        log_total, inverse, share = (
+            elementary.log(group.total),
+            1 / group.total,
+            weight / chunk.batch_rows.astype(dtype),
+        )
         for column in span(op.columns):
             target = np.where(label == column.astype(dtype), logits.splat(1), 0)
-            loss, slope = losses.cross_entropy(group.shifted.load(column, 0) - log_total, group.powers.load(column, 0) * inverse, target)
+            loss, slope = losses.cross_entropy(
+                group.shifted.load(column, 0) - log_total, group.powers.load(column, 0) * inverse, target
+            )
             total.value += loss
             group.powers.store(column, 0, slope * share)
         group.store(op.columns, deltas)

@@ -1,5 +1,6 @@
 """Views of matrices. Compiled code makes and moves them; staged kernels use their methods."""
 
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,11 +14,9 @@ from .schedule.instructions import Instruction, Operand
 from .tuning import lanes_of
 
 
-class Matrix(NamedTuple):
-    """Rows that are padded with zeros to whole vectors. A stride of 0 repeats one row."""
-
+class _Rows:
     data: Pointer
-    stride: Any
+    stride: Any  # 0 repeats one row
 
     @property
     def dtype(self) -> np.dtype:
@@ -33,12 +32,6 @@ class Matrix(NamedTuple):
 
     def row(self, index: Any) -> Pointer:
         return self.data + index * self.stride
-
-    def load(self, row: Any, column: Any) -> Any:
-        return self.row(row).load(column, self.lanes)
-
-    def store(self, row: Any, column: Any, vector: Any) -> None:
-        self.row(row)[column] = vector
 
     def vectors(self, columns: Any) -> Iterator[Any]:
         """Loops over the first column of each vector in a row."""
@@ -59,15 +52,18 @@ class Matrix(NamedTuple):
         return constant(number, self.dtype).broadcast(self.lanes)
 
 
-class Ragged(NamedTuple):
+class Matrix(namedtuple("Matrix", "data stride"), _Rows):
+    """Rows that are padded with zeros to whole vectors."""
+
+    def load(self, row: Any, column: Any) -> Any:
+        return self.row(row).load(column, self.lanes)
+
+    def store(self, row: Any, column: Any, vector: Any) -> None:
+        self.row(row)[column] = vector
+
+
+class Ragged(namedtuple("Ragged", "data stride columns"), _Rows):
     """Rows with no padding, as users' arrays are. A row's last vector is masked."""
-
-    data: Pointer
-    stride: Any
-    columns: Any
-
-    dtype, lanes, exists = Matrix.dtype, Matrix.lanes, Matrix.exists  # type: ignore[misc]
-    row, vectors, masked_vectors, real, splat = Matrix.row, Matrix.vectors, Matrix.masked_vectors, Matrix.real, Matrix.splat  # type: ignore[misc]
 
     def load(self, row: Any, column: Any) -> Any:
         return partial_load(self.row(row), column, self.columns, self.lanes)
@@ -98,7 +94,11 @@ def partial_load(row: Pointer, column: Any, columns: Any, lanes: int) -> Any:
     """Zeros past the row's end. Only AVX masks for nothing, so a whole vector takes a branch of its own."""
     vector = Variable(constant(0, row.dtype).broadcast(lanes))
     for whole in either(column + lanes <= columns):
-        vector.value = row.load(column, lanes) if whole else row.load_where(column, lanes_before(columns - column, lanes, row.dtype))
+        vector.value = (
+            row.load(column, lanes)
+            if whole
+            else row.load_where(column, lanes_before(columns - column, lanes, row.dtype))
+        )
     return vector.value
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..staging import Pointer, Value, Variable, cases, constant, either, kernel, loop_while, span, stack_array, when
+from ..staging import Pointer, Value, Variable, constant, either, kernel, loop_while, span, stack_array, when
 from .matrix import Strided, partial_load
-from .schedule.instructions import Finish
 from .tile import Epilogue, Panels, finish_cells
-from .tuning import DEPTH_BLOCK, SAMPLED_VECTORS, SKIP_WORD_CYCLES, TUNING, lanes_of
+from .tuning import DEPTH_BLOCK, SAMPLED_VECTORS, SKIP_WORD_CYCLES, lanes_of
 
 WORD = 64  # of depth, whose values that are not zero one integer marks
+STRIP_VECTORS = 8  # of sums, which every processor's registers hold
 MOST_DEPTH = 4 * DEPTH_BLOCK
 
 
@@ -27,7 +27,9 @@ def pays_to_skip(rows: Value, columns: Value, depth: Value, left: Strided) -> An
     """By a few vectors along the diagonal. A wrong guess costs only time."""
     lanes, by_row = lanes_of(left.data.dtype), left.column_step == 1
     vectors, pays = (columns + (lanes - 1)) // lanes, Variable(constant(False, bool))
-    along, across, step = (np.where(by_row, *pair) for pair in ((depth, rows), (rows, depth), (left.row_step, left.column_step)))
+    along, across, step = (
+        np.where(by_row, *pair) for pair in ((depth, rows), (rows, depth), (left.row_step, left.column_step))
+    )
     with when((vectors > 1) & (depth >= WORD // 2) & (depth <= MOST_DEPTH) & (along >= lanes)):
         count = Variable(0)
         for index in span(SAMPLED_VECTORS):
@@ -35,7 +37,9 @@ def pays_to_skip(rows: Value, columns: Value, depth: Value, left: Strided) -> An
             count.value += _kept(left.data.load(place, lanes)).bits().bit_count()
         # In cycles. A term takes one for each vector, but no fewer than the latency of its sum.
         terms = depth * count.value // (SAMPLED_VECTORS * lanes)
-        skipping = (depth + (WORD - 1)) // WORD * SKIP_WORD_CYCLES * ((vectors + 7) // 8) + terms * np.maximum(vectors, 4)
+        skipping = (depth + (WORD - 1)) // WORD * SKIP_WORD_CYCLES * (
+            (vectors + (STRIP_VECTORS - 1)) // STRIP_VECTORS
+        ) + terms * np.maximum(vectors, 4)
         pays.value = skipping < depth * vectors // 2
     return pays.value
 
@@ -71,7 +75,7 @@ def multiply_skipping(rows: Value, columns: Value, depth: Value, left: Strided, 
         for by_row in either(left.column_step == 1):
             (_mark_rows if by_row else _mark_columns)(marks, count, depth, group)
         column = Variable(0)
-        for width in TUNING.tiles[1]:
+        for width in range(STRIP_VECTORS, 0, -1):
             for _ in loop_while(lambda: column.value + (width - 1) * lanes < columns):
                 places = [column.value + vector * lanes for vector in range(width)]
                 vectors = right.vectors(places, lanes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..formulas import elementary
 from ..staging import Pointer, Value, Variable, kernel, span, stack_array, when
-from .matrix import Matrix
+from .matrix import Matrix, Ragged
 from .packing import transposed
 
 NARROW_VECTORS = 2
@@ -27,7 +27,7 @@ class RowGroup(NamedTuple):
     totals: Pointer
 
 
-def exponentiated(rows: Any, columns: Any, logits: Matrix, target: Matrix) -> Iterator[RowGroup]:
+def exponentiated(rows: Any, columns: Any, logits: Matrix | Ragged, target: Matrix | Ragged) -> Iterator[RowGroup]:
     tops, totals = (stack_array(logits.lanes, logits.dtype) for _ in range(2))
     totals[0] = logits.splat(1)
     for first in span(rows, logits.lanes):
@@ -92,7 +92,7 @@ def exponentiated_across(rows: Any, columns: Any, logits: Matrix) -> Iterator[Co
 
 
 @kernel(shared=True)
-def softmax(rows: Value, columns: Value, logits: Matrix, target: Matrix) -> None:
+def softmax(rows: Any, columns: Value, logits: Matrix, target: Matrix) -> None:
     narrow = is_narrow(rows, columns, logits.lanes)
     with when(narrow):
         for across in exponentiated_across(rows, columns, logits):

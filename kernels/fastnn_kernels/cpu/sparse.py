@@ -68,7 +68,14 @@ def sparse_product(job: Job, op: Instruction, chunk: Chunk, weights: Matrix, end
 
 @kernel(shared=True)
 def sparse_gradient(
-    job: Job, op: Instruction, chunk: Chunk, sizes: StepSizes, first: Value, stop: Value, deltas: Matrix, gradient: Matrix
+    job: Job,
+    op: Instruction,
+    chunk: Chunk,
+    sizes: StepSizes,
+    first: Value,
+    stop: Value,
+    deltas: Matrix,
+    gradient: Matrix,
 ) -> None:
     """Adds the whole chunk to the gradient's rows from `first` to `stop`, which a batch's first chunk clears.
 

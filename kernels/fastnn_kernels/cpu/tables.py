@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..staging import Pointer, Variable, cases, constant, either, kernel, span, when
+from ..staging import Pointer, Variable, cases, either, kernel, span, when
 from .job import ELEMENTS, TALLY_STRIDE, Chunk, Job, UserArray
 from .matrix import Matrix, Ragged, whole_then_ragged
 from .schedule.instructions import Instruction

@@ -32,14 +32,17 @@ class Panels(NamedTuple):
         """Where these neighbouring vectors begin. If they outreach a panel, the first begins one."""
         width = TUNING.panel_vectors * lanes
         first = self.data + (columns[0] // width * self.panel_step + columns[0] % width)
-        return [first + (offset // width * self.panel_step + offset % width) for offset in range(0, len(columns) * lanes, lanes)]
+        return [
+            first + (offset // width * self.panel_step + offset % width)
+            for offset in range(0, len(columns) * lanes, lanes)
+        ]
 
 
 class Epilogue(NamedTuple):
     """result = finish(sums + addend), where a null addend is left out."""
 
-    result: Matrix
-    addend: Matrix
+    result: Any  # a `Matrix`, or at the edge of a user's array a `Ragged`
+    addend: Any
     finish: Any
     slopes: Matrix
 
@@ -63,7 +66,10 @@ def _tile(
 
     for k in span(depth):
         vectors[0].prefetch((k + PREFETCH_DEPTH) * right.stride)
-        right_row = [vector.load(k * right.stride, lanes) if edge is None else vector.load_where(k * right.stride, edge) for vector in vectors]
+        right_row = [
+            vector.load(k * right.stride, lanes) if edge is None else vector.load_where(k * right.stride, edge)
+            for vector in vectors
+        ]
         for start, row_sums in zip(starts, sums, strict=True):
             element = start[k * left.column_step].broadcast(lanes)
             for total, vector in zip(row_sums, right_row, strict=True):

@@ -38,6 +38,7 @@ PREFETCH_DEPTH = 8  # how far a tile looks ahead
 CLAIM_BYTES = 96 << 10  # the most that is asked for at once from another core's cache
 PREFETCH_ROWS = 8  # how far the gather looks ahead
 GROUP_COLUMNS = 64  # the fewest of a product that a member takes
+TABLE_BYTES = 128 << 10  # of an encoded table's running sums that are looked up at a time
 SAMPLED_VECTORS = 8  # that say whether a block is mostly zeros
 SKIP_WORD_CYCLES = 35  # to mark 64 values and to leave the loop over them, which is mispredicted
 SPINS_BEFORE_YIELD = 256

@@ -51,7 +51,10 @@ def emit_sums(stage: SumsStage, step: StagedStep) -> None:
         for item in step.block.spread(op.encoding.cells * across):
             cell, column = int32(item // across), int32(item % across) * QUAD
             first = numbers.start(cell)
-            weights, table = step.parameter(op.weights).at(first, column), step.tensor(stage.result).at(first + cell, column)
+            weights, table = (
+                step.parameter(op.weights).at(first, column),
+                step.tensor(stage.result).at(first + cell, column),
+            )
             emit_running_sums(
                 (numbers.start(cell + 1) - first).astype(np.int64),
                 cell < op.encoding.ramps,

@@ -13,13 +13,27 @@ from ..graph import operations as ops
 from ..graph import steps
 from ..graph.tensors import Graph, Mode, Operation, Parameter, Tensor
 from .block import QUAD, padded, quads
-from .lowering import ClippedUpdate, Lookup, RuleShape, RunningSums, StandardizeRowsSlope, StoredGradient, lowered, settings_of
+from .lowering import (
+    ClippedUpdate,
+    Lookup,
+    RuleShape,
+    RunningSums,
+    StandardizeRowsSlope,
+    StoredGradient,
+    lowered,
+    settings_of,
+)
 from .state import StateLayout, is_wide
 from .tuning import GpuTuning
 
 PRODUCTS = (ops.Linear, ops.LinearBackward)
 ACROSS_A_ROW = (ops.Softmax, ops.SoftmaxBackward, ops.StandardizeRows, StandardizeRowsSlope)
-GRADIENTS = (ops.WeightGradient, ops.EncodedGradient, ops.ColumnSums, ops.Row)  # each is emitted with the `Update` that reads it
+GRADIENTS = (
+    ops.WeightGradient,
+    ops.EncodedGradient,
+    ops.ColumnSums,
+    ops.Row,
+)  # each is emitted with the `Update` that reads it
 ON_PARAMETERS = (steps.Update, steps.Penalize)
 STATISTICS_ROWS = 3  # a result's two, and one to work in
 
@@ -149,7 +163,11 @@ class StepSchedule:
         """They come last, since the way back reads the parameters."""
         last: list[Any] = [pair for pair in self.operations.items() if isinstance(pair[1], ON_PARAMETERS)]
         for _, op in last:
-            if isinstance(op, steps.Update) and is_wide(op.parameter, self.tuning) and op.parameter.name not in self.graph.looked_up:
+            if (
+                isinstance(op, steps.Update)
+                and is_wide(op.parameter, self.tuning)
+                and op.parameter.name not in self.graph.looked_up
+            ):
                 self.stages.append(BlasStage(op.parameter, self.operations[op.slope]))
                 self.operations[op.slope] = StoredGradient()
         self._append_columns(last)

@@ -134,7 +134,12 @@ def _linear(operation: ops.Linear, y: Tensor, into: Lowering) -> None:
 def _encoded_linear(operation: ops.EncodedLinear, y: Tensor, into: Lowering) -> None:
     encoding = operation.encoding
     table = into.scratch.matrix(encoding.table_rows, y.width)
-    cells: dict[str, Any] = {"depth": encoding.cells, "position": encoding.ramps, "encoding": encoding, "statistics": table}
+    cells: dict[str, Any] = {
+        "depth": encoding.cells,
+        "position": encoding.ramps,
+        "encoding": encoding,
+        "statistics": table,
+    }
     sums = Instruction(Opcode.RUNNING_SUMS, y.width, weights=into.place(operation.weights), **cells)
     into.passes += [BARRIER, sums, BARRIER]  # every member reads all of the table
     into.emit(Opcode.ENCODED_PRODUCT, y, operation.x, bias=into.repeated(operation.bias), **cells)
