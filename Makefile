@@ -27,6 +27,7 @@ test-arm: .venv/.dev
 test-floors:
 	$(PYTHON) -m venv .floors
 	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | grep -vE 'cuda|nvidia|hatchling|mpi4py' | sed 's/"//; s/>=/==/' > .floors/pins
+	printf 'pyarrow<18\npyparsing<3.3\npytest<9\n' >> .floors/pins  # the last that work beside those
 	.floors/bin/pip install --quiet --constraint .floors/pins --editable ".[dev]"
 	.floors/bin/pytest -n 2 -p no:benchmark $(ARGS)
 

@@ -17,7 +17,7 @@ def coefficients(layer, loss, X, y):
 X, y = load_diabetes(return_X_y=True)
 for name, columns in (("linear", scale(X[:, [2]])), ("multiple", scale(X))):
     ours = coefficients(fastnn.Dense(1), "mse", columns, y)
-    closed_form = np.linalg.lstsq(np.column_stack([columns, np.ones(len(y))]), y)[0]
+    closed_form = np.linalg.lstsq(np.column_stack([columns, np.ones(len(y))]), y, rcond=None)[0]
     np.testing.assert_allclose(ours, closed_form, atol=1e-4)
     print(name, ours.round(1))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnn_kernels.expressions.activations import BUILT_IN
 
-from .layers import Dense
+from .layers import Dense, Encode
 from .model import Sequential
 from .trainer import Trainer
 
@@ -20,5 +20,6 @@ def precompile(dtypes: Iterable[str] = ("float32", "float64")) -> None:
             trainer.fit(rows, rows, epochs=1)
         trainer.step(rows, rows)
         trainer.model.predict(rows)
+        Trainer(Sequential([Encode(), Dense(2)], dtype=dtype), "mse", "sgd").fit(rows, rows, epochs=1)
         layers = [Dense(2, name) for name in BUILT_IN]
         Trainer(Sequential(layers, dtype=dtype, seed=0), "mse", "lbfgs").fit(rows, rows, epochs=1)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 from sklearn import datasets, neural_network
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
@@ -25,6 +26,7 @@ from fastnn_kernels.cpu.threads import available_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
+OLDEST = sklearn.__version__.startswith("1.7.")
 X, CLASSES = datasets.make_classification(230, 17, n_informative=6, n_classes=3, random_state=0)
 TASKS = {
     "multiclass": ("MLPClassifier", np.array(["low", "mid", "top"])[CLASSES], {}),
@@ -92,7 +94,7 @@ def test_the_public_tests_of_scikit_learn():
         tests = ["--pyargs", "sklearn.neural_network.tests.test_mlp"]
         sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-o", "filterwarnings=", *tests], [Choose()]))
     """
-    assert int(re.search(r"chosen: (\d+)", python(source, private))[1]) >= 37
+    assert int(re.search(r"chosen: (\d+)", python(source, private))[1]) >= (36 if OLDEST else 37)
 
 
 @pytest.mark.parametrize("name", ["MLPClassifier", "MLPRegressor"])
@@ -126,6 +128,8 @@ def test_the_same_seed_gives_the_same_model(task, solver, schedule, activation):
 )
 @pytest.mark.parametrize("task", TASKS)
 def test_both_stop_at_the_same_epoch(task, parameters, device):
+    if OLDEST and task == "multiclass" and "early_stopping" in parameters:
+        pytest.skip("scikit-learn 1.7 cannot stop early on labels that are text")
     ours, theirs, y = both(task, max_iter=300, **parameters)
     assert_same_model(ours.set_params(device=device).fit(X, y), theirs.fit(X, y))
     assert ours.n_iter_ < 300

@@ -139,9 +139,11 @@ def test_a_frame_of_one_type_is_not_copied(dtype):
 
 def test_arrays_import_no_library_of_frames():
     source = """
-        import sys, fastnn as f
+        import sys, scipy.linalg  # which Numba imports, and which in older versions brings scipy.sparse
+        before = set(sys.modules)
+        import fastnn as f
         f.Trainer(f.Sequential([f.Dense(1)]), "mse", "sgd").fit([[1.0], [2.0]], [1, 2], epochs=1)
-        print({"narwhals", "pandas", "scipy.sparse"} & set(sys.modules))
+        print({"narwhals", "pandas", "scipy.sparse"} & set(sys.modules) - before)
     """
     assert python(source) == "set()\n"
 

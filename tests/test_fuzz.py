@@ -35,7 +35,7 @@ OPTIMIZERS = [
 # Why a call on good data may be refused.
 REFUSALS = (
     "one row|too few|not fitted yet|first layer must be Dense|layer must be at least|no weights yet|diverged"
-REFUSALS += "|Encode|of the kind|was fitted on"
+    "|Encode|of the kind|was fitted on"
 )
 LEAST_SHARE_COMPARED = 0.55
 

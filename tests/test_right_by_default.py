@@ -464,6 +464,7 @@ def test_assigning_to_a_field_says_what_to_do(description, field):
         setattr(description, field, 0)
 
 
+@pytest.mark.skipif("sparse_interface" not in sklearn.get_config(), reason="a setting of later versions")
 @pytest.mark.parametrize(("interface", "kind"), [("sparray", "csr_array"), ("spmatrix", "csr_matrix")])
 def test_sparse_predictions_follow_scikit_learns_setting(interface, kind):
     with sklearn.config_context(sparse_interface=interface):

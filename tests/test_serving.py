@@ -82,6 +82,7 @@ def test_each_prediction_is_its_callers_own():
     assert all(result.flags.owndata for result in results)
 
 
+@pytest.mark.filterwarnings("ignore:The number of unique classes")  # which scikit-learn 1.7 says of `classes`
 def test_many_rows_need_their_result_and_a_constant():
     rows = np.ones((400_000, 17), np.float32)
     estimator = fastnn.MLPClassifier().partial_fit(rows[:100], np.arange(100), classes=range(100))

@@ -100,7 +100,7 @@ def test_bad_sparse_input(first, values, columns, starts, message):
 
 
 def test_a_wide_table_is_never_dense():
-    X = scipy.sparse.random_array((2000, 100_000), density=1e-3, format="csr", rng=0)
+    X = scipy.sparse.csr_array((np.ones(200_000), np.arange(200_000) * 997 % 100_000, np.arange(2001) * 100))
     trainer = classifier(Dense(16, "relu"), batch_size=500)
     trainer.step(X[:2], [0, 1])
     tracemalloc.start()

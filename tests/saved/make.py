@@ -1,6 +1,6 @@
 """Writes one of each thing that users save or pickle, with whichever fastnn is installed.
 
-    python tests/saved/make.py tests/saved/v2
+    python tests/saved/make.py tests/saved/v3
 
 Run it once for each version of the format, and keep what it writes for good. `figures.json` in the
 folder says how each object behaved before it was written, and test_releases.py expects that of the file.
@@ -39,6 +39,15 @@ Y = (X[:, :2] - X[:, 2:] + _stream.normal(size=(24, 2))).round(3)
 LABELS = np.argsort(np.argsort(Y[:, 0])) // 8
 FRAME = pd.DataFrame(X, columns=COLUMNS)
 ROWS = X[:3] + 0.25
+RAW = [
+    {
+        "size": a if a > -1 else None,
+        "kind": "xyz"[label],
+        "day": f"2021-{1 + row % 12:02}-{1 + row:02}",
+        "id": f"r{row}",
+    }
+    for row, (a, label) in enumerate(zip(X[:, 0].tolist(), LABELS[::-1], strict=True))
+]
 
 
 # What is kept.
@@ -159,6 +168,14 @@ def fixtures():
         own = {"loss": lambda output, y: np.log1p((output - y)[:, ::-1] ** 2), "optimizer": Adam(0.05, clip_norm=0.1)}
         yield f"trainer-functions.{suffix}", trainer(Dense(4, lambda z: z + np.sin(z) ** 2), Dense(2), **own)
 
+        yield f"trainer-encode.{suffix}", trainer(fastnn.Encode(4), Dense(4, "tanh"), Dense(2), optimizer=Adam(0.05))
+        yield (
+            f"tabular-classes.{suffix}",
+            fastnn.TabularClassifier(class_weight={"x": 2}, random_state=0).fit(RAW, list("xyz" * 8)),
+        )
+        yield f"tabular-numbers.{suffix}", fastnn.TabularRegressor(coverage=0.5, random_state=0).fit(RAW, Y[:, 0])
+    yield "predictor-encode.pickle", trainer(fastnn.Encode(4), Dense(2)).model.to_numba()
+
     for name, made in estimators().items():
         yield f"estimator-{name}.pickle", made
     for name in ("adam", "batch-norm", "pipeline"):
@@ -274,6 +291,13 @@ def observe_estimator(estimator):
         estimator.fit(rows, y)
         figures["after_a_fit"] = predict(rows[:3])
     return figures
+
+
+def observe_tabular(estimator):
+    """What a new fit gives is not part of the format."""
+    methods = [name for name in ("predict", "predict_proba", "predict_interval") if hasattr(estimator, name)]
+    figures = {name: getattr(estimator, name)(RAW[:6]) for name in methods}
+    return figures | attributes(estimator, "classes_ feature_names_in_") | {"parameters": estimator.get_params()}
 
 
 def observe_ensemble(ensemble):
