@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ SAMPLE_ROWS = 1 << 13  # that the knots are taken from
 FEW_ROWS = 8  # that are quicker to read value by value
 TEAM_CELLS = 1 << 17  # the least table that pays for threads
 GROUP_CELLS, BLOCK_ROWS = 16, 1 << 14  # encoded at a time: a cache line of each row
+TRUTHS = {"true": "1", "false": "0"}
+MOST_MARKS = 3  # such as "?" and "NA", among the values of a column that is otherwise numbers
 RAMP_GAIN, RAMP_POWER = 1.1, -0.18  # the inputs of a ramp of k bins are scaled by gain × k ** power
 
 
@@ -153,7 +155,8 @@ class Encoder:
             return places
         known = {name: place for place, name in enumerate(table.names or ())}
         # A frame made from a bare array has numbers for names, which say nothing about its columns.
-        by_name = self.named and table.names not in (None, tuple(map(str, range(table.shape[1]))))
+        is_bare = table.names == tuple(map(str, range(table.shape[1]))) and known.keys().isdisjoint(self.names)
+        by_name = self.named and table.names is not None and not is_bare
         if missing := [self.columns[index].name for index in self.used if self.columns[index].name not in known]:
             if by_name:
                 more = f" and {len(missing) - 1} more" * (len(missing) > 1)
@@ -237,7 +240,7 @@ def _reader(column: Column) -> Callable[[Any], float]:
     levels: dict[Any, int] = {text: position for position, text in enumerate(column.levels, 1)}
     for text in column.levels:  # a reader that meets no letter among "007" and "A12" gives 7
         with contextlib.suppress(ValueError):
-            levels.setdefault(float(text), levels[text])
+            levels.setdefault(float(TRUTHS.get(text.lower(), text)), levels[text])
 
     def level(value: Any) -> int:
         return levels.get(value, 0) if type(value) is str else levels.get(as_level(value)) or levels.get(value, 0)
@@ -257,6 +260,8 @@ def _fitted_column(table: RawTable, rows: np.ndarray, bins: int, index: int) -> 
             present = np.flatnonzero(counts).tolist()
             if (numbers := _as_numbers(column, present)) is None:
                 levels, shares = _common_levels([column.values[code] for code in present], counts[present], len(rows))
+                if shares.sum() < 0.5 and not column.is_categorical:
+                    _refuse_marked_gaps(column.values[code] for code in present)
                 return Column(name, Kind.TEXT, (), levels), [], [(shares, np.ones(len(levels)))] * bool(levels)
             column = numbers
     with np.errstate(over="ignore"):
@@ -289,6 +294,22 @@ def _as_numbers(column: Coded, present: list[int]) -> Numbers | None:
         if len(kinds) > 1 or kind == Kind.TEXT or (kind == Kind.NUMBER and column.is_categorical):
             return None
     return Numbers(numbers[column.codes], *kinds)
+
+
+def _refuse_marked_gaps(values: Iterable[Any]) -> None:
+    """For text that would be lost as too rare, though only a few marks keep it from being numbers or dates."""
+    marks, others = list[Any](), 0
+    for value in values:
+        try:
+            if measured(value)[0] == Kind.TEXT:
+                float(value)
+            others += 1
+        except (ValueError, TypeError):
+            if len(marks := [*marks, value]) > MOST_MARKS:
+                return
+    if marks and others > 4 * MOST_MARKS:
+        advice = "mark those as gaps, as read_csv's na_values does, or make the column a category"
+        raise TypeError(f"holds numbers or dates, but for {', '.join(f'{mark!r:.20}' for mark in marks)}; {advice}")
 
 
 def _common_levels(values: list[Any], counts: np.ndarray, rows: int) -> tuple[tuple[str, ...], np.ndarray]:

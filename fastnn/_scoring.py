@@ -85,7 +85,7 @@ class Scorer:
         plain = targets.ndim == 1 or (task == Task.REGRESSION and targets.shape == outputs.shape and len(targets) > 1)
         if not self._scorer or (plain and self._name == metrics.default_name(task)):
             return metrics.score(outputs, targets, None, task)
-        X, scorer = outputs if self._X is None else _safe_indexing(self._X, rows), self._scorer
+        X, scorer = outputs if self._X is None else _rows_of(self._X, rows), self._scorer
         # A scorer gets probabilities as they are, never rounded to classes.
         if task == Task.REGRESSION or (targets.ndim == 2 and ((targets != 0) & (targets != 1)).any()):
             return float(scorer(_Regressor(model(), task, X, outputs), X, _flat(targets)))
@@ -97,6 +97,14 @@ class Scorer:
                 metric, response_method="predict_proba", greater_is_better=rises, labels=classifier.classes_
             )
         return float(scorer(classifier, X, y))
+
+
+def _rows_of(X: Any, rows: np.ndarray) -> Any:
+    return (
+        {name: _rows_of(column, rows) for name, column in X.items()}
+        if type(X) is dict
+        else _safe_indexing(as_table(X), rows)
+    )
 
 
 def _flat(table: np.ndarray) -> np.ndarray:

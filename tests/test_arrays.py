@@ -21,6 +21,9 @@ LAYOUTS = {
     "rows reversed": lambda array: guarded_copy(array[::-1])[::-1],
     "inside a larger": lambda array: np.pad(array, 3, constant_values=np.nan)[3:-3, 3:-3],
     "every other": lambda array: array.repeat(2, 1)[:, ::2],
+    "a field of records": lambda array: np.array(
+        [(row, 0) for row in array], [("x", array.dtype, array.shape[1:]), ("id", "i2")]
+    )["x"],
     "mostly zeros": lambda array: guarded_copy(np.multiply(array, array > 1.5, array)),
 }
 layouts = st.sampled_from(list(LAYOUTS))

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import io
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -203,6 +204,47 @@ def test_a_bad_table_is_refused_by_name(change, message, rows, model):
 def test_nested_values_are_refused_in_training(holder, nested):
     with pytest.raises(ValueError, match="'tags' of X holds a nested value"):
         fitted(holder({"n": range(20), "tags": [nested] * 20}), np.arange(20))
+
+
+@pytest.mark.parametrize("values", [[True, False], np.float32([0.1, 0.7]), [3, 2**40]], ids=str)
+def test_categories_that_are_not_text(values):
+    frame = pd.DataFrame({"c": pd.Categorical([*values] * 10 + [None] * 5)})
+    model, table = fitted(frame, np.arange(25) % 2), pa.table(frame)
+    expected = model.predict(frame)
+    assert len(np.unique(expected)) == 3
+    for form in (table, table.to_pandas(types_mapper=pd.ArrowDtype), table.to_pylist(), {"c": table["c"]}):
+        np.testing.assert_array_equal(model.predict(form), expected)
+        np.testing.assert_array_equal(fitted(table, np.arange(25) % 2).predict(form), expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "mark"), [(Y, "?"), (Y.astype(str), "NA"), (X.joined.dropna().astype(str), "0000-00-00")]
+)
+def test_a_column_that_a_mark_would_spoil_is_refused(values, mark):
+    with pytest.raises(ValueError, match=f"'c' of X holds numbers or dates, but for '{re.escape(mark)}'"):
+        columns({"c": [*values, mark]})
+    assert columns({"id": Y.astype(str)})["id"].treatment.startswith("ignored")
+
+
+def test_periods_and_long_identifiers():
+    assert columns(pd.DataFrame({"day": pd.period_range("2020-01-01", periods=50)}))["day"].kind == "date"
+    assert columns(pa.table({"id": [None, *range(2**60 + 1, 2**61, 2**55)]}))["id"].treatment == "16 bins, gaps"
+
+
+def test_names_are_never_passed_over():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 3)))
+    with pytest.raises(ValueError, match="lacks the column '2'"):
+        fitted(frame[[1, 2]]).predict(frame[[0, 1]])
+    with pytest.raises(ValueError, match="dict of dicts"):
+        fitted(frame.to_dict())
+    model, backwards = fitted(X), X[:20].iloc[:, ::-1]
+    for rows in (list(backwards.itertuples()), [row for _, row in backwards.iterrows()]):
+        np.testing.assert_array_equal(model.predict(rows), model.predict(X[:20]))
+
+
+def test_a_scorer_gets_its_rows_of_a_dict_of_columns():
+    scoring = {"rows": lambda model, X, y: len(X["price"])}
+    assert fastnn.cross_validate(trainer(), X.to_dict("list"), Y, folds=2, epochs=1, scoring=scoring).mean == 200
 
 
 def test_a_nested_value_after_text_is_refused_too():

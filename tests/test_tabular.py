@@ -1,6 +1,7 @@
 """The estimators for raw tables, and what a model of one exports."""
 
 import ctypes
+import datetime
 import json
 import pickle
 import shutil
@@ -121,6 +122,31 @@ def test_a_missing_target_is_refused(gap):
     for kind, y in ((TabularClassifier, LABELS), (TabularRegressor, Y)):
         with pytest.raises(ValueError, match=r"y\[3\] is"):
             kind().fit(X, [*y[:3].tolist(), gap, *y[4:].tolist()])
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        [np.nan, "a", "b", "a"],
+        pa.chunked_array([pa.array([None, "a", "b", "a"]).dictionary_encode()]),
+        pl.Series([None, 1, 2, 1]),
+        np.ma.array([1, 1, 2, 1], mask=[1, 0, 0, 0]),
+    ],
+    ids=["list", "arrow", "polars", "masked"],
+)
+def test_a_missing_label_is_no_class(y):
+    with pytest.raises(ValueError, match=r"y\[0\] is"):
+        TabularClassifier().fit(X[:4], y)
+
+
+def test_labels_that_are_not_plain(tmp_path):
+    days = [datetime.date(2020, 1, 1 + row % 2) for row in range(20)]
+    for copy in copies(TabularClassifier().fit(X[:20], days), tmp_path):
+        assert copy.classes_.tolist() == days[:2]
+    model = TabularClassifier().fit(X, bands := pd.cut(pd.Series(Y), 2))
+    assert np.mean(model.predict(X) == np.asarray(bands)) > 0.9
+    with pytest.raises(ValueError, match="cannot hold labels such as Interval"):
+        model.save(tmp_path / "model")
 
 
 def test_weights():

@@ -116,6 +116,13 @@ def _column(column: nw.Series[Any], where: Callable[..., str]) -> np.ndarray:
     return from_objects(np.fromiter(column.to_list(), object), lambda index: where(*index))
 
 
+def first_null(values: Any) -> int | None:
+    """Of a series or a frame's first column."""
+    column = nw.from_native(as_table(values), allow_series=True, pass_through=True)
+    column = column[:, 0] if isinstance(column, nw.DataFrame) and column.shape[1] else column
+    return column.is_null().arg_true()[0] if isinstance(column, nw.Series) and column.null_count() else None
+
+
 def raw_frame(values: Any, name: str, names: tuple[str, ...]) -> RawTable:
     """pandas is read directly, since Narwhals would take longer over its columns than a small fit does."""
     if _is(values, get_pandas(), "DataFrame"):
@@ -146,21 +153,29 @@ def _pandas_column(frame: Any, index: int) -> Numbers | Coded:
         )
     except (TypeError, NotImplementedError):  # nested values, which are refused by name later
         return from_values(series.tolist())
-    return Coded(codes + 1, [None, *distinct.tolist()], dtype.name == "category")
+    return Coded(codes + 1, [None, *distinct.tolist()], dtype.name.startswith(("category", "dictionary")))
 
 
 def _raw_column(column: nw.Series[Any]) -> Numbers | Coded:
     dtype = column.dtype
     if dtype == nw.Boolean or dtype.is_numeric():
-        plain = _is_plain(dtype) and not column.null_count()
+        plain = _is_plain(dtype) and not (dtype == nw.Boolean and column.null_count())
         return Numbers((column if plain else column.cast(nw.Float64)).to_numpy())
     if dtype in (nw.Datetime, nw.Date, nw.Duration):
         zoned = getattr(dtype, "time_zone", None)
         return from_values(
             (column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else column).to_numpy()
         )
+    if dtype == nw.Categorical and _is(native := column.to_native(), get_pyarrow(), "ChunkedArray"):
+        whole = native.unify_dictionaries().combine_chunks()  # whose values need not be text
+        codes = whole.indices.cast("int64").fill_null(len(whole.dictionary)).to_numpy()
+        return Coded(codes, [*whole.dictionary.to_pylist(), None], True)
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
         return from_values(column.to_list())
     text = column.cast(nw.String).fill_null("")
     distinct = text.unique().to_list()
-    return Coded(text.replace_strict(distinct, range(len(distinct)), return_dtype=nw.Int32).to_numpy(), distinct)
+    return Coded(
+        text.replace_strict(distinct, range(len(distinct)), return_dtype=nw.Int32).to_numpy(),
+        distinct,
+        dtype != nw.String,
+    )

@@ -65,7 +65,17 @@ def raw_table(X: Any, name: str) -> RawTable:
         return X
     if is_sparse(X):
         raise TypeError(f"{name} is sparse, which Encode does not take; pass {name}.toarray()")
+    if (
+        isinstance(X, list | tuple)
+        and X
+        and (to_dict := getattr(type(X[0]), "_asdict", getattr(type(X[0]), "to_dict", None)))
+    ):
+        X = [to_dict(row) if type(row) is type(X[0]) else row for row in X]  # named tuples, or pandas' series
     if isinstance(X, Mapping):
+        if X and all(isinstance(values, Mapping) for values in X.values()):
+            raise ValueError(
+                f"{name} is a dict of dicts, which could be by rows or by columns; pass a frame or a list of rows"
+            )
         if not (X and all(is_nested(type(values)) for values in X.values())):
             return RawTable(
                 name, (1, len(X)), tuple(map(str, X)), _reader([[x] for x in X.values()]), lambda: [list(X.values())]
@@ -97,7 +107,10 @@ def raw_table(X: Any, name: str) -> RawTable:
 
 
 def _from_columns(name: str, columns: Mapping[Any, Any]) -> RawTable:
-    lengths, values = set(map(len, columns.values())) or {1}, list(columns.values())
+    lengths, values = (
+        set(map(len, columns.values())) or {1},
+        [x.to_pylist() if hasattr(x, "to_pylist") else x for x in columns.values()],
+    )
     if len(lengths) > 1:
         raise ValueError(f"{name} has columns of unequal lengths")
     names = tuple(map(str, columns))

@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Sized
 from enum import StrEnum
 from numbers import Integral
 from typing import Any
@@ -24,7 +24,7 @@ class Kind(StrEnum):
 
 
 def is_nested(kind: type) -> bool:
-    return issubclass(kind, Collection) and not issubclass(kind, str | bytes)
+    return issubclass(kind, Sized) and not issubclass(kind, str | bytes)
 
 
 def measured(value: Any) -> tuple[Kind | None, float]:
@@ -35,6 +35,8 @@ def measured(value: Any) -> tuple[Kind | None, float]:
         raise TypeError(f"holds a nested value, {value!r:.40}; give each of its parts a column")
     if value is None or ((same := value == value) is not True and same is not np.True_):  # NaN, NaT or pandas' NA
         return None, math.nan
+    if hasattr(value, "to_timestamp"):  # pandas' periods
+        return measured(value.to_timestamp())
     if isinstance(value, np.datetime64 | np.timedelta64):
         seconds, kind = in_seconds(np.array([value]))
         return kind, seconds.item()

@@ -1,5 +1,6 @@
 """TabularClassifier."""
 
+import datetime
 import re
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,7 +11,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
 from .._backends.protocol import Dataset
+from .._data.frames import first_null
 from .._data.raw import Coded, from_values
+from .._data.tables import is_frame
 from .._data.targets import class_weights, sample_weights
 from .._data.values import measured
 from . import goals, recipe
@@ -78,6 +81,8 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         return {"classes": self.classes_.tolist()}
 
     def _plain_parameters(self) -> dict[str, Any]:
+        if self.classes_.dtype.kind in "OS" and not isinstance(label := self.classes_[0], str):
+            raise ValueError(f"a file cannot hold labels such as {label!r:.40}; fit on their text, or use pickle")
         by_class = self._by_position(self.classes_)
         by_class = (
             [[position, float(x)] for position, x in by_class.items()] if isinstance(by_class, dict) else by_class
@@ -104,7 +109,12 @@ def _labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """The classes in order, and each row's number among them."""
     if y is None:
         raise ValueError("TabularClassifier requires y to be passed, but the target y is None")
-    array = np.asarray(y, object if isinstance(y, list | tuple) and any(isinstance(x, str) for x in y[:1]) else None)
+    gap = first_null(y) if is_frame(y) else np.argmax(y.mask) if np.ma.is_masked(y) else None
+    if gap is not None:
+        raise ValueError(f"y[{gap}] is a missing value; drop its row")
+    # NumPy would turn a list's other values into text, if it has any.
+    array = np.asarray(y, object if isinstance(y, list | tuple) and any(isinstance(x, str) for x in y) else None)
+    array = array.astype(object) if array.dtype.kind == "T" else array
     array = array if array.ndim == 1 else column_or_1d(array, warn=True)
     if len(array) != rows:
         raise ValueError(f"y has {len(array)} rows, but X has {rows}")
@@ -117,7 +127,8 @@ def _labels(y: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
     if len({isinstance(value, str) for value in values}) > 1:
         raise ValueError("y mixes text with other labels")
     if array.dtype == object:
-        values = np.array(values, object if isinstance(values[0], str) else None)
+        is_date = isinstance(values[0], datetime.date) and not getattr(values[0], "tzinfo", None)
+        values = np.array(values, object if isinstance(values[0], str) else "M8" if is_date else None)
     classes, order = np.unique(values, return_inverse=True)
     if classes.dtype.kind in "fc":
         check_classification_targets(classes[:20])

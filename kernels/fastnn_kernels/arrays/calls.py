@@ -1,225 +1,100 @@
 """The calls from Python. Results are float32 if every array is, and float64 otherwise.
 
-A call on one row must cost less than NumPy's, so each first tries its arrays as they are. Whatever that
-does not take goes the long way, which checks, converts, names the cause of an error, and uses threads.
+A call on one row must cost less than NumPy's, so each first tries its arrays as they are, and leaves the
+rest to `checked`. Every lookup and every local here shows in that call's time.
 """
 
-import functools
-import sys
-from collections.abc import Callable, Mapping
-from numbers import Integral
 from typing import Any
 
-import numpy as np
-from numba import from_dtype, types
 from numpy import empty, ndarray
-from numpy.typing import ArrayLike
 
-from ..cpu.compilation import typed_entry
-from ..cpu.threads import available_threads, mapped, spare
-from . import elementwise
+from ..cpu.threads import spare
+from . import checked
+from .checked import (
+    NO_BIAS,
+    TEAM_ELEMENTS,
+    TEAM_WORK,
+    compiled_activation,
+    compiled_descent,
+    compiled_loss,
+    compiled_product,
+)
 from .elementwise import ACTIVATION_NAMES, LOSS_NAMES
-from .product import product
 
-# The least that pays for a thread: multiply-adds of a product, and elements otherwise.
-TEAM_WORK, TEAM_ELEMENTS = 1 << 24, 1 << 18
-LEAST_PART = 64  # rows or columns of a product
-NO_BIAS = {np.dtype(kind): empty(0, kind) for kind in (np.float32, np.float64)}
-
-
-def _array(dtype: np.dtype, dimensions: int = 1, layout: str = "C", *, written: bool = False) -> types.Array:
-    return types.Array(from_dtype(dtype), dimensions, layout, readonly=not written)
-
-
-@functools.cache
-def _product(dtype: np.dtype) -> Callable[..., bool]:
-    matrix, out = _array(dtype, 2, "A"), _array(dtype, 2, "A", written=True)
-    return typed_entry(product, matrix, matrix, _array(dtype, 1, "A"), types.boolean, out, types.int64, types.int64)
-
-
-@functools.cache
-def _activation(name: str, dtype: np.dtype) -> Callable[..., bool]:
-    return typed_entry(elementwise.activation(name), _array(dtype), types.float64, *[_array(dtype, written=True)] * 2)
-
-
-@functools.cache
-def _loss(name: str, dtype: np.dtype) -> Callable[..., float | None]:
-    numbers = types.int64, types.float64, types.float64
-    return typed_entry(elementwise.loss(name), _array(dtype), _array(dtype), *numbers, _array(dtype, written=True))
-
-
-@functools.cache
-def _descend(dtype: np.dtype) -> Callable[..., bool]:
-    return typed_entry(elementwise.descend, _array(dtype, written=True), _array(dtype), types.float64)
+ALONE = (None, 1)  # `threads` that need no check
 
 
 def matmul(
     x: Any, weights: Any, bias: Any = None, *, relu: bool = False, out: Any = None, threads: int | None = None
-) -> np.ndarray:
+) -> ndarray:
     """x @ weights + bias, for shapes (rows, inputs), (inputs, units) and (units,); rectified if `relu`."""
-    if (
-        type(x) is type(weights) is ndarray
-        and (dtype := x.dtype) is weights.dtype
-        and (threads is None or threads == 1)
-    ):
+    if type(x) is type(weights) is ndarray and (dtype := x.dtype) is weights.dtype and threads in ALONE:
         try:
-            addend = NO_BIAS[dtype] if bias is None else bias
-            result = empty((len(x), weights.shape[1]), dtype) if out is None else out
-            plain = type(addend) is type(result) is ndarray and (bias is None or (dtype in NO_BIAS and len(bias)))
-            if plain and _product(dtype)(
-                x, weights, addend, relu, result, spare(), sys.maxsize if threads else TEAM_WORK
+            addend, result = NO_BIAS[dtype], empty((len(x), weights.shape[1]), dtype) if out is None else out
+            if bias is not None:
+                addend = bias if type(bias) is ndarray and len(bias) else None  # type: ignore[assignment]
+            if type(result) is ndarray and compiled_product(dtype)(
+                x, weights, addend, relu, result, spare(), TEAM_WORK
             ):
                 return result
         except (LookupError, TypeError):
             pass
-
-    dtype, (x, weights, *biases) = _converted(x=x, weights=weights, **({} if bias is None else {"bias": bias}))
-    if x.ndim != 2 or weights.ndim != 2 or x.shape[1] != len(weights):
-        raise ValueError(f"cannot multiply x of shape {x.shape} by weights of shape {weights.shape}")
-    if biases and biases[0].shape != weights.shape[1:]:
-        raise ValueError(f"bias has shape {biases[0].shape}, but weights has {weights.shape[1]} columns")
-    x, weights = (array if array.itemsize in array.strides else array.copy() for array in (x, weights))
-    addend, (rows, units) = np.ascontiguousarray(*biases or [NO_BIAS[dtype]]), (len(x), weights.shape[1])
-    result = _room("out", out, (rows, units), dtype, x, weights, addend)
-    team, longer = _team(threads, (rows + 8) * weights.size // TEAM_WORK * 2), max(rows, units)
-    # Each part is large enough to take the same tiles as the whole, so the bits do not depend on the team.
-    count = max(1, min(team, longer // LEAST_PART))
-    cuts = [longer * index // count & -LEAST_PART for index in range(count)] + [longer]
-
-    def multiply(index: int) -> None:
-        part = slice(cuts[index], cuts[index + 1])
-        top, left = (part, slice(None)) if rows >= units else (slice(None), part)
-        done = _product(dtype)(
-            x[top], weights[:, left], addend[left], bool(relu), result[top, left], spare(), sys.maxsize
-        )
-        assert done
-
-    mapped(multiply, range(count), team)
-    return _delivered(result, out)
+    return checked.matmul(x, weights, bias, relu, out, threads)
 
 
 def activation(
     name: str, z: Any, *, slope: float | None = None, out: Any = None, threads: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[ndarray, ndarray]:
     """An elementwise activation's value and derivative at each of `z`. `slope` is for "leaky_relu"."""
-    setting = (
-        0.0 if slope is None and ACTIVATION_NAMES.get(name) == () else _setting(name, ACTIVATION_NAMES, slope=slope)
-    )
-    if type(z) is ndarray and (dtype := z.dtype) in NO_BIAS and 0 < z.size <= TEAM_ELEMENTS and out is None:
-        value, derivative = empty(shape := z.shape, dtype), empty(shape, dtype)
-        if (threads is None or threads == 1) and z.flags.aligned:
-            _activation(name, dtype)(z.ravel(), setting, value.ravel(), derivative.ravel())
-            return value, derivative
-
-    dtype, (z,) = _converted(z=z)
-    if not (out is None or (isinstance(out, tuple | list) and len(out) == 2)):
-        raise TypeError("out must be a pair of arrays, for the value and the derivative")
-    outs = out or (None, None)
-    value = _room("out[0]", outs[0], z.shape, dtype, *[z] * (outs[0] is not z))
-    derivative = _room("out[1]", outs[1], z.shape, dtype, z, value)
-    run, (flat, values, derivatives) = _activation(name, dtype), map(np.ravel, (z, value, derivative))
-    _in_blocks(lambda part: run(flat[part], setting, values[part], derivatives[part]), flat.size, 1, threads)
-    return _delivered(value, outs[0]), _delivered(derivative, outs[1])
+    is_plain = type(z) is ndarray and (dtype := z.dtype) in NO_BIAS and 0 < z.size <= TEAM_ELEMENTS
+    if is_plain and threads in ALONE and ACTIVATION_NAMES.get(name) == (() if slope is None else ("slope",)):
+        try:
+            value, derivative = (empty(shape := z.shape, dtype), empty(shape, dtype)) if out is None else out
+            fits = out is None or (_is_like(value, z) and _is_like(derivative, z))
+            if fits and compiled_activation(name, dtype)(z.ravel(), slope or 0.0, value.ravel(), derivative.ravel()):
+                return value, derivative
+        except (TypeError, ValueError):
+            pass
+    return checked.activation(name, z, slope, out, threads)
 
 
 def loss_and_gradient(
     name: str, outputs: Any, targets: Any, *, q: float | None = None, out: Any = None, threads: int | None = None
-) -> tuple[float, np.ndarray]:
+) -> tuple[float, ndarray]:
     """The mean over rows of the sum over columns of a loss, and its gradient by `outputs`.
 
     Both arrays are (rows, units). "cross_entropy", "binary_cross_entropy" and "poisson" take logits.
     """
-    setting = 0.0 if q is None and LOSS_NAMES.get(name) == () else _setting(name, LOSS_NAMES, q=q)
-    plain = type(outputs) is type(targets) is ndarray and (dtype := outputs.dtype) is targets.dtype and dtype in NO_BIAS
-    if plain and len(shape := outputs.shape) == 2 and shape == targets.shape and 0 < outputs.size <= TEAM_ELEMENTS:
-        gradient = empty(shape, dtype)
-        if out is None and (threads is None or threads == 1) and outputs.flags.aligned and targets.flags.aligned:
-            loss: Any = _loss(name, dtype)(
-                outputs.ravel(), targets.ravel(), shape[1], setting, 1 / shape[0], gradient.ravel()
-            )
-            return loss, gradient
-
-    dtype, (outputs, targets) = _converted(outputs=outputs, targets=targets)
-    if outputs.ndim != 2 or outputs.shape != targets.shape:
-        raise ValueError(
-            f"outputs and targets must have one shape (rows, units), not {outputs.shape} and {targets.shape}"
-        )
-    gradient, (rows, units) = _room("out", out, outputs.shape, dtype, outputs, targets), outputs.shape
-    run, (ours, theirs, slopes) = _loss(name, dtype), map(np.ravel, (outputs, targets, gradient))
-    shares = _in_blocks(
-        lambda part: run(ours[part], theirs[part], units, setting, 1 / rows, slopes[part]), ours.size, units, threads
-    )
-    return sum(shares), _delivered(gradient, out)
+    is_plain = type(outputs) is ndarray and (dtype := outputs.dtype) in NO_BIAS and 0 < outputs.size <= TEAM_ELEMENTS
+    if is_plain and threads in ALONE and LOSS_NAMES.get(name) == (() if q is None else ("q",)):
+        try:
+            (rows, units), gradient = outputs.shape, empty(outputs.shape, dtype) if out is None else out
+            if _is_like(targets, outputs) and (out is None or _is_like(out, outputs)):
+                arguments = outputs.ravel(), targets.ravel(), units, q or 0.0, 1 / rows, gradient.ravel()
+                if (loss := compiled_loss(name, dtype)(*arguments)) is not None:
+                    return loss, gradient
+        except (TypeError, ValueError):
+            pass
+    return checked.loss_and_gradient(name, outputs, targets, q, out, threads)
 
 
-def sgd_update(weights: np.ndarray, gradient: Any, learning_rate: float, *, threads: int | None = None) -> None:
+def sgd_update(weights: ndarray, gradient: Any, learning_rate: float, *, threads: int | None = None) -> None:
     """weights −= learning_rate × gradient, in place."""
-    rate = float(learning_rate)
-    if type(weights) is type(gradient) is ndarray and (dtype := weights.dtype) is gradient.dtype and dtype in NO_BIAS:
-        plain = weights.flags.carray and gradient.flags.aligned and weights.shape == gradient.shape
-        small = 0 < weights.size <= TEAM_ELEMENTS and (threads is None or threads == 1)
-        if plain and small and _descend(dtype)(weights.ravel(), gradient.ravel(), rate):
-            return
-
-    if not isinstance(weights, ndarray) or weights.dtype not in NO_BIAS or not weights.flags.writeable:
-        raise TypeError("weights must be a writeable float32 or float64 array")
-    _, (_, gradient) = _converted(weights=weights, gradient=gradient)
-    if gradient.shape != weights.shape:
-        raise ValueError(f"gradient has shape {gradient.shape}, but weights has shape {weights.shape}")
-    weights, gradient = (weights.T, gradient.T) if weights.flags.fnc else (weights, gradient)
-    slopes = gradient.astype(weights.dtype, copy=np.may_share_memory(gradient, weights)).ravel()
-    run, flat = _descend(weights.dtype), (updated := np.require(weights, None, ["C", "A", "E"])).ravel()
-    _in_blocks(lambda part: run(flat[part], slopes[part], rate), flat.size, 1, threads)
-    if not weights.flags.carray:
-        weights[...] = updated
+    is_plain = type(gradient) is ndarray and (dtype := gradient.dtype) in NO_BIAS and 0 < gradient.size <= TEAM_ELEMENTS
+    if is_plain and threads in ALONE and _is_like(weights, gradient):
+        try:
+            if compiled_descent(dtype)(weights.ravel(), gradient.ravel(), learning_rate):
+                return
+        except TypeError:
+            pass
+    checked.sgd_update(weights, gradient, float(learning_rate), threads)
 
 
-def _converted(**named: ArrayLike) -> tuple[np.dtype, list[Any]]:
-    arrays = [np.asarray(array) for array in named.values()]
-    for name, array in zip(named, arrays, strict=True):
-        if array.dtype.kind not in "biuf" or (array is not named[name] and np.ma.is_masked(named[name])):
-            raise TypeError(f"{name} must hold real numbers, none of them masked, but has dtype {array.dtype}")
-        if not array.size:
-            raise ValueError(f"{name} is empty")
-    dtype = np.dtype(np.float32 if all(array.dtype == np.float32 for array in arrays) else np.float64)
-    return dtype, [array if array.dtype == dtype and array.flags.aligned else array.astype(dtype) for array in arrays]
-
-
-def _room(name: str, out: Any, shape: tuple[int, ...], dtype: np.dtype, *read: np.ndarray) -> np.ndarray:
-    """`out`, if a kernel can write it while it reads those arrays, and otherwise a new array."""
-    if out is None:
-        return empty(shape, dtype)
-    if not (isinstance(out, ndarray) and out.dtype == dtype and out.flags.writeable):
-        raise TypeError(f"{name} must be a writeable {dtype} array")
-    if out.shape != shape:
-        raise ValueError(f"{name} has shape {out.shape}, but the result has {shape}")
-    is_free = type(out) is ndarray and out.flags.carray and not any(np.may_share_memory(out, array) for array in read)
-    return out if is_free else empty(shape, dtype)
-
-
-def _delivered(result: np.ndarray, out: Any) -> np.ndarray:
-    if out is None or out is result:
-        return result
-    out[...] = result
-    return out
-
-
-def _team(threads: Any, most: int) -> int:
-    if not (threads is None or (isinstance(threads, Integral) and int(threads) > 0)):
-        raise ValueError(f"threads must be None or an integer of 1 or more, not {threads!r}")
-    return min(most, int(threads or 0) or available_threads()) if most > 1 else 1
-
-
-def _in_blocks(run: Callable[[slice], Any], size: int, granule: int, threads: int | None) -> list[Any]:
-    """They are cut by size alone, so a sum over them does not depend on the team."""
-    step = max(1, TEAM_ELEMENTS // granule) * granule
-    parts = [slice(start, start + step) for start in range(0, size, step)]
-    return mapped(run, parts, _team(threads, size // step))
-
-
-def _setting(name: str, known: Mapping[str, tuple[str, ...]], **given: Any) -> float:
-    if name not in known:
-        raise ValueError(f"unknown name {name!r}; choose from {', '.join(map(repr, known))}")
-    if known[name] != (names := tuple(key for key, value in given.items() if value is not None)):
-        raise TypeError(f"{name!r} takes the settings {list(known[name])}, not {list(names)}")
-    return float(*given.values())
+def _is_like(array: Any, other: ndarray) -> bool:
+    """So that its `ravel` is a view that matches the other's."""
+    return (
+        type(array) is ndarray
+        and array.dtype is other.dtype
+        and array.shape == other.shape
+        and array.flags.c_contiguous
+    )

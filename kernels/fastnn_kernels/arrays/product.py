@@ -53,6 +53,13 @@ def _strided(array: np.ndarray) -> Strided:
 
 
 @inner
+def _steps_are_whole(array: np.ndarray) -> bool:
+    """In a field of records they need not be."""
+    (rows, columns), (down, across) = array.shape, array.strides
+    return (down * (rows > 1) | across * (columns > 1)) & (array.itemsize - 1) == 0
+
+
+@inner
 def _extent(array: np.ndarray) -> tuple[int, int]:
     low = high = address_of(first_element(array))
     for axis in range(array.ndim):
@@ -78,6 +85,8 @@ def product(x: Any, weights: Any, bias: Any, relu: bool, out: Any, room: int, mo
     if 1 not in (left.row_step, left.column_step) or 1 not in (right.row_step, right.column_step):
         return False
     if result.column_step != 1 or (len(bias) > 1 and bias.strides[0] != bias.itemsize):
+        return False
+    if not (_steps_are_whole(x) and _steps_are_whole(weights) and _steps_are_whole(out)):
         return False
     if overlap(x, out) or overlap(weights, out) or overlap(bias, out):
         return False
