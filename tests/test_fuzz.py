@@ -35,7 +35,7 @@ OPTIMIZERS = [
 # Why a call on good data may be refused.
 REFUSALS = (
     "one row|too few|not fitted yet|first layer must be Dense|layer must be at least|no weights yet|diverged"
-    "|Encode|of the kind|was fitted on"
+    "|overflow|Encode|of the kind|was fitted on|but the model takes"  # after a spoilt table that could be fitted
 )
 LEAST_SHARE_COMPARED = 0.55
 

@@ -173,7 +173,7 @@ def _raw_column(column: nw.Series[Any]) -> Numbers | Coded:
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
         return from_values(column.to_list())
     text = column.cast(nw.String).fill_null("")
-    distinct = text.unique().to_list()
+    distinct = text.unique(maintain_order=True).to_list()
     return Coded(
         text.replace_strict(distinct, range(len(distinct)), return_dtype=nw.Int32).to_numpy(),
         distinct,

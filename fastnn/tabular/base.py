@@ -23,6 +23,8 @@ from ..model import Sequential
 from . import recipe
 from .training import DTYPE, Problem
 
+PLACEMENT = {"threads": None, "device": "cpu"}  # which a pickle keeps, and a file does not
+
 
 class BaseTabular(Saved, Exported, BaseEstimator):
     effort: str
@@ -104,9 +106,9 @@ class BaseTabular(Saved, Exported, BaseEstimator):
         return total / len(networks)
 
     def _plain_parameters(self) -> dict[str, Any]:
-        """A file names no device, and holds no generator."""
+        """A file holds no generator."""
         seed = int(self.random_state) if isinstance(self.random_state, int | np.integer) else None
-        return self.get_params() | {"random_state": seed, "threads": None, "device": "cpu"}
+        return {name: x for name, x in self.get_params().items() if name not in PLACEMENT} | {"random_state": seed}
 
     def _describe(self) -> dict[str, Any]:
         parameters = self.get_params(deep=False)
@@ -118,7 +120,8 @@ class BaseTabular(Saved, Exported, BaseEstimator):
         return kept
 
     def _restore(self, kept: Mapping[str, Any]) -> None:
-        self.__dict__.update(kept["others"], **{name: kept["parameters"][name] for name in self._get_param_names()})
+        parameters = PLACEMENT | kept["parameters"]
+        self.__dict__.update(kept["others"], **{name: parameters[name] for name in self._get_param_names()})
         if (fitted := kept["fitted"]) is not None:
             network = functools.partial(restored, Encoder.described(fitted["encoder"]))
             members = list(map(network, fitted["members"]))

@@ -23,6 +23,7 @@ from fastnn_kernels.cuda.devices import device_at, require_devices
 from fastnn_kernels.cuda.kernels import fit_kernel
 from fastnn_kernels.cuda.tables import DeviceTable
 from fastnn_kernels.graph.tensors import Operation, Tensor
+from raw_cases import shop
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")]
 X, y = examples(14, 3, 3, "cross_entropy")
@@ -490,3 +491,10 @@ def test_ctrl_c_after_any_launch_leaves_a_whole_epoch(monkeypatch, tune):
                 pass
         reached.add(following.index(trainer.step(X, y)))
     assert {0, 1} <= reached
+
+
+def test_a_tabular_estimator():
+    X, y = shop(300)
+    ours, on_the_cpu = (fastnn.TabularRegressor(random_state=0, device=device).fit(X, y) for device in ("cuda", "cpu"))
+    assert ours.score(X, y) == pytest.approx(on_the_cpu.score(X, y), abs=0.02)
+    np.testing.assert_allclose(ours.predict(X), ours.set_params(device="cpu").predict(X), atol=1e-4)
