@@ -16,7 +16,7 @@ import pytest
 
 import fastnn
 from cases import assert_same_weights, regressor
-from fastnn import Dense, Encode, Trainer, _encoder
+from fastnn import Dense, Encode, Trainer
 from fastnn._data import values
 from raw_cases import ragged, shop
 
@@ -131,8 +131,8 @@ def test_the_parts_of_a_date_are_the_calendars():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_positions_and_centres_follow_numpy(seed, monkeypatch):
-    monkeypatch.setattr(_encoder, "BLOCK_ROWS", 70)
-    monkeypatch.setattr(_encoder, "TEAM_CELLS", 1)
+    monkeypatch.setattr("fastnn._encoder.encoder.BLOCK_ROWS", 70)
+    monkeypatch.setattr("fastnn._encoder.encoder.TEAM_CELLS", 1)
     rng = np.random.default_rng(seed)
     table = ragged(int(rng.integers(30, 600)), int(rng.integers(1, 40)), seed)
     encoder = fitted(table, np.arange(len(table)), epochs=0).network.encoder

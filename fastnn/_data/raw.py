@@ -1,7 +1,8 @@
 """A table with text, gaps and dates, as its user holds it. A column is read only when it is asked for."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,36 +60,54 @@ class RawTable:
         """How an error names a column."""
         return f"column {self.names[index] if self.names else index!r} of {self.name}"
 
+    @contextlib.contextmanager
+    def naming(self, index: int) -> Iterator[None]:
+        """Whoever reads a value raises a TypeError that ends a sentence, which this begins with the column."""
+        try:
+            yield
+        except TypeError as error:
+            raise ValueError(f"{self.label(index)} {error}") from None
+
 
 def raw_table(X: Any, name: str) -> RawTable:
     if isinstance(X, RawTable):
         return X
     if is_sparse(X):
         raise TypeError(f"{name} is sparse, which Encode does not take; pass {name}.toarray()")
-    if (
-        isinstance(X, list | tuple)
-        and X
-        and (to_dict := getattr(type(X[0]), "_asdict", getattr(type(X[0]), "to_dict", None)))
-    ):
-        X = [to_dict(row) if type(row) is type(X[0]) else row for row in X]  # named tuples, or pandas' series
     if isinstance(X, Mapping):
-        if X and all(isinstance(values, Mapping) for values in X.values()):
-            raise ValueError(
-                f"{name} is a dict of dicts, which could be by rows or by columns; pass a frame or a list of rows"
-            )
-        if not (X and all(is_nested(type(values)) for values in X.values())):
-            return RawTable(
-                name, (1, len(X)), tuple(map(str, X)), _reader([[x] for x in X.values()]), lambda: [list(X.values())]
-            )
-        return _from_columns(name, X)
-    if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
-        if not all(isinstance(row, Mapping) for row in X):
-            raise TypeError(f"{name} mixes dicts with other rows")
-        return _from_columns(name, {key: [row.get(key) for row in X] for key in {key: 0 for row in X for key in row}})
+        return _from_mapping(name, X)
+    if isinstance(X, list | tuple) and X:
+        kind = type(X[0])
+        if to_dict := getattr(kind, "_asdict", getattr(kind, "to_dict", None)):  # named tuples, or pandas' series
+            X = [to_dict(row) if type(row) is kind else row for row in X]
+        if isinstance(X[0], Mapping):
+            return _from_records(name, X)
     if is_frame(X) and (names := column_names(X)) is not None:
         from .frames import raw_frame  # which imports Narwhals
 
         return raw_frame(X, name, names)
+    return _from_array(name, X)
+
+
+def _from_mapping(name: str, X: Mapping[Any, Any]) -> RawTable:
+    """Columns, or the values of one row."""
+    values = list(X.values())
+    if values and all(isinstance(value, Mapping) for value in values):
+        advice = "pass a frame or a list of rows"
+        raise ValueError(f"{name} is a dict of dicts, which could be by rows or by columns; {advice}")
+    if values and all(is_nested(type(value)) for value in values):
+        return _from_columns(name, X)
+    return RawTable(name, (1, len(X)), tuple(map(str, X)), lambda index: from_values([values[index]]), lambda: [values])
+
+
+def _from_records(name: str, rows: Any) -> RawTable:
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise TypeError(f"{name} mixes dicts with other rows")
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return _from_columns(name, {key: [row.get(key) for row in rows] for key in keys})
+
+
+def _from_array(name: str, X: Any) -> RawTable:
     if isinstance(X, list | tuple):
         array: Any = np.array(X, object)  # or NumPy would turn the numbers beside some text into text
         if array.ndim == 1 and len(array) and is_nested(type(array[0])):
@@ -101,16 +120,13 @@ def raw_table(X: Any, name: str) -> RawTable:
         raise TypeError(f"{name} must be a data frame, an array or a list of dicts, not {type(X).__name__}")
     if array.dtype.names:
         return _from_columns(name, {field: array[field] for field in array.dtype.names})
-    return RawTable(
-        name, array.shape, None, _reader(array.T), lambda: array if array.dtype.kind in "mM" else array.tolist()
-    )
+    rows = array.view if array.dtype.kind in "mM" else array.tolist  # a list would hold nanoseconds as numbers
+    return RawTable(name, array.shape, None, _reader(array.T), rows)
 
 
 def _from_columns(name: str, columns: Mapping[Any, Any]) -> RawTable:
-    lengths, values = (
-        set(map(len, columns.values())) or {1},
-        [x.to_pylist() if hasattr(x, "to_pylist") else x for x in columns.values()],
-    )
+    values = [x.to_pylist() if hasattr(x, "to_pylist") else x for x in columns.values()]
+    lengths = set(map(len, values)) or {1}
     if len(lengths) > 1:
         raise ValueError(f"{name} has columns of unequal lengths")
     names = tuple(map(str, columns))
