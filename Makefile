@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests and benchmarks start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cuda test-arm test-floors gpu-check lint bench peers
 
@@ -7,7 +9,7 @@ demo: .venv/.dev
 	$(BIN)/python examples/digits.py
 
 test: lint
-	$(BIN)/pytest -n 2 -p no:benchmark
+	$(BIN)/pytest -n 2 -p no:benchmark --dist worksteal
 	$(MAKE) test-cuda
 
 # Needs no GPU: the kernels run in their twin on the CPU, and are compiled for GPUs without being run.

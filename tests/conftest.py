@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -10,6 +11,7 @@ CUDA_METHODS = {
     "cublas": {"lone_work": 0, "search_work": 0, "wide_weights": 1},
 }
 
+gc.set_threshold(50_000)  # at the default, collecting takes a quarter of the time that kernels take to compile
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 

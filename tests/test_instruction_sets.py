@@ -9,7 +9,9 @@ import pytest
 from cases import python
 from fastnn_kernels.cpu import tuning
 
-KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "elementary", "conformance")]
+# But for the calls from `@njit`, which would compile the same kernels again.
+KERNEL_TESTS = ["-k", "not njit"]
+KERNEL_TESTS += [Path(__file__).with_name(f"test_{name}.py") for name in ("arrays", "elementary", "conformance")]
 REPORT = "from fastnn_kernels.cpu import tuning; print(tuning.INSTRUCTION_SET)"
 x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 

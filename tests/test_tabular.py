@@ -31,7 +31,6 @@ LABELS, NEW_LABELS = (np.where(y > 1, "stay", "leave") for y in (Y, NEW_Y))
 CONTRADICTED = {
     "check_sample_weight_equivalence_on_dense_data": "a row of weight 2 is not drawn twice",
     "check_dataframe_column_names_consistency": "columns are matched by name",
-    "check_dtype_object": "a nested value is a ValueError",
 }
 
 
