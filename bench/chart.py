@@ -30,17 +30,14 @@ def draw_tables(standings, path):
     figure = Figure((7, 3.6), layout="constrained")
     axes = figure.subplots()
     for name in standings.rows[0][3]:
-        ours, points = (
-            name in ("fast", "thorough"),
-            [standings.mean(name, BASE, group)[::-1] for group in ("main", "unseen")],
-        )
+        ours = name in ("fast", "thorough")
+        points = [standings.mean(name, BASE, group)[::-1] for group in ("main", "unseen")]
         colour = "#c0392b" if ours else "#1b6ca8"
         axes.plot(*np.transpose(points), color=colour, linewidth=0.6)
         for point, fill in zip(points, (colour, "white"), strict=True):
             axes.plot(*point, "o", color=colour, markerfacecolor=fill, markersize=8)
-        axes.annotate(
-            f'fastnn, "{name}"' if ours else name, points[0], (9, -3), textcoords="offset points", color=colour
-        )
+        label, rise = f'fastnn, "{name}"' if ours else name, 9 if name in ("thorough", BASE) else -16
+        axes.annotate(label, points[0], (0, rise), textcoords="offset points", color=colour, ha="center")
     for label, fill in (("24 tables used in tuning", "gray"), ("16 that were not", "white")):
         axes.plot([], [], "o", color="gray", markerfacecolor=fill, label=label)
     axes.set(xscale="log", xlabel="time to fit and predict", ylabel="log loss or RMSE", xlim=(0.15, 70))

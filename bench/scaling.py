@@ -15,9 +15,8 @@ FOLDS = 16
 
 def main():
     (X, y), rows = FIT.data(), SEARCHED.data()
-    print(
-        f"threads  epoch of {'-'.join(map(str, FIT.sizes))}, and {FOLDS} folds of {'-'.join(map(str, SEARCHED.sizes))}"
-    )
+    fitted, searched = ("-".join(map(str, workload.sizes)) for workload in (FIT, SEARCHED))
+    print(f"threads  epoch of {fitted}, and {FOLDS} folds of {searched}")
     for threads in (count for count in (1, 16, 8, 2, 4, 12) if count <= joblib.cpu_count()):
         search = functools.partial(
             fastnn.cross_validate, SEARCHED.trainer(), *rows, folds=FOLDS, epochs=10, threads=threads

@@ -50,9 +50,8 @@ class Pacer:
                 return size, trial
         waking = WAKE_SECONDS / min(remaining, _ticks(SLICE_SECONDS, fastest))
         best, *others = sorted(known.keys() & sizes, key=lambda size: known[size] + waking * (size > 1))
-        for size in sizes[
-            max(0, sizes.index(best) - 1) : sizes.index(best) + 2
-        ]:  # then those on either side of the best
+        place = sizes.index(best)
+        for size in sizes[max(0, place - 1) : place + 2]:  # after the halves, those on either side of the best
             if size not in known:
                 return size, trial
         if best != self._best:
