@@ -57,7 +57,7 @@ def main(wheels=None):
             began = time.monotonic()
             outcome, output = run(command, seconds) if command else ("absent", "")
             if outcome.isupper():
-                print(f"--- {name}\n{output[-4000:]}", flush=True)
+                print(f"--- {name}\n{output}", flush=True)
             counts = [line for line in output.splitlines() if " passed" in line or " failed" in line]
             rows.append((name, outcome, f"{time.monotonic() - began:.0f} s", counts[-1] if counts else ""))
             figures += output if name in ("threads", "tuning") else "".join(output.partition("Medians.")[1:])
