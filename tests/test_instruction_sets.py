@@ -16,7 +16,7 @@ REPORT = "from fastnn_kernels.cpu import tuning; print(tuning.INSTRUCTION_SET)"
 x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 
 
-@pytest.mark.skipif(tuning.INSTRUCTION_SET not in ("avx2", "avx512"), reason="needs AVX2")
+@pytest.mark.skipif(tuning.INSTRUCTION_SET != "avx512", reason="the other tests already use AVX2, or it is absent")
 def test_avx2():
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     assert python(REPORT, **target).strip() == "avx2"

@@ -64,8 +64,7 @@ def test_a_kept_object_behaves_as_it_did(path):
     assert_agrees(make.observe(path.name, make.read(path)), FIGURES[path])
 
 
-@pytest.fixture(scope="module")
-def figures_from_new_processes():
+def test_a_pickle_opens_before_fastnn_is_imported():
     """One process imports the slow dependencies, and forks a child without fastnn for each pickle."""
     source = """
         import json, multiprocessing, pathlib, pickle, sys, traceback
@@ -89,14 +88,11 @@ def figures_from_new_processes():
             if child.exitcode:
                 print(json.dumps([name, f"its process ended with {child.exitcode}"]), flush=True)
     """
-    return dict(map(json.loads, python(source, KEPT.parent, *OPENED_APART).splitlines()))
-
-
-@pytest.mark.parametrize("path", OPENED_APART, ids=label)
-def test_a_pickle_opens_before_fastnn_is_imported(path, figures_from_new_processes):
-    found = figures_from_new_processes[str(path)]
-    assert isinstance(found, dict), found
-    assert_agrees(found, FIGURES[path])
+    reports = dict(map(json.loads, python(source, KEPT.parent, *OPENED_APART).splitlines()))
+    for path in OPENED_APART:
+        found = reports[str(path)]
+        assert isinstance(found, dict), f"{label(path)}: {found}"
+        assert_agrees(found, FIGURES[path], f"{label(path)}: figures")
 
 
 @pytest.mark.parametrize("path", sorted(KEPT.glob("v*/trainer-*.safetensors")), ids=label)
